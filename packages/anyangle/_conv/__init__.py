@@ -1,0 +1,1 @@
+"""Rotate- and flip-pooling convolutions."""

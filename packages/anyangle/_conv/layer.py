@@ -1,0 +1,123 @@
+"""Flip-rotate-pooling as a layer: a mixin for any Conv2d, and a ready class."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from anyangle._conv.filters import FilterChoice, Share, shares_of
+from anyangle._conv.functional import kernel_problem, pooled_conv2d
+from anyangle._grafts import Graft
+from anyangle._tensors import Redirect
+
+KINDS_KEY = "anyangle_kinds"
+
+
+class PoolsFilters(Graft):
+    """Runs the host's own forward, with its call of `conv2d` pooled: so before any norm that it holds."""
+
+    weight: Tensor
+    groups: int
+    anyangle_kinds: Tensor
+    _anyangle_choice: FilterChoice
+    _anyangle_shares: tuple[Share, ...]
+
+    @staticmethod
+    def attach(module: Any, settings: FilterChoice) -> None:
+        module._anyangle_choice = settings
+        module._anyangle_shares = layer_shares(module, settings)
+        module.register_buffer(KINDS_KEY, settings.kinds(module.weight, module.groups))
+
+    @staticmethod
+    def detach(module: Any) -> None:
+        del module._anyangle_choice, module._anyangle_shares, module.anyangle_kinds
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        own_shape, kinds, shares = self.weight.shape, self.anyangle_kinds, self._anyangle_shares
+        pooled = []
+
+        def convolve(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if weight.shape != own_shape:  # Some other filter that the layer holds, such as a blur.
+                return F.conv2d(input, weight, *args, **kwargs)
+            pooled.append(True)
+            return pooled_conv2d(input, weight, *args, **kwargs, kinds=kinds, shares=shares)
+
+        with Redirect(F.conv2d, convolve):
+            output = super().forward(*args, **kwargs)
+        if not pooled:
+            raise RuntimeError(
+                f"{type(self).__name__}.forward never called conv2d with a weight of shape "
+                f"{tuple(own_shape)}, so its filters cannot be pooled. Leave it out of `layers`."
+            )
+        return output
+
+    def _choose_again(self) -> None:
+        self.anyangle_kinds = self._anyangle_choice.kinds(self.weight, self.groups)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        was_meta = self.anyangle_kinds.is_meta
+        result = super()._apply(fn, *args, **kwargs)
+        if was_meta:
+            # `to_empty` leaves any bytes in the weights and the kinds, so there is nothing to choose by.
+            first = self._anyangle_choice.first_kinds(len(self.weight), self.groups)
+            self.anyangle_kinds = self.anyangle_kinds.new_tensor(first)
+        return result
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        key = prefix + KINDS_KEY
+        is_plain = key not in state_dict
+        if is_plain:
+            state_dict[key] = self.anyangle_kinds
+        else:
+            check_kinds(key, state_dict[key], self, self._anyangle_choice)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        # Hosts build first and load later, and that must equal converting after loading.
+        if is_plain and prefix + "weight" in state_dict:
+            self._choose_again()
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, rotate={self._anyangle_choice.rotate}, flip={self._anyangle_choice.flip}"
+
+
+def layer_shares(conv: Any, choice: FilterChoice) -> tuple[Share, ...]:
+    return shares_of(choice.first_kinds(conv.out_channels, conv.groups), conv.groups)
+
+
+def check_kinds(key: str, kinds: Tensor, conv: Any, choice: FilterChoice) -> None:
+    """Refuse a checkpoint's choice of filters if it was made for other fractions or another layer."""
+    if kinds.is_meta:
+        return
+    is_same_size = kinds.shape == (conv.out_channels,)
+    saved = shares_of(kinds.flatten().tolist(), conv.groups if is_same_size else 1)
+    if saved != (own := layer_shares(conv, choice)) or not is_same_size:
+        raise RuntimeError(
+            f"The checkpoint's {key!r} does not fit: it has {summarise(saved)}, and the layer has {summarise(own)}."
+        )
+
+
+def summarise(shares: tuple[Share, ...]) -> str:
+    plain, turned, left_right, up_down = (share.filters for share in shares)
+    return f"{turned} turned, {left_right + up_down} flipped and {plain} plain filters"
+
+
+class FRPCConv2d(PoolsFilters, nn.Conv2d):
+    """A `Conv2d` in which some filters give their largest response over eight turns, or over a flip.
+
+    It takes `Conv2d`'s arguments, and `rotate`, `flip`, `select` and `seed` as the `FRPC` recipe does.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        rotate: float = 0.25,
+        flip: float = 0.25,
+        select: str = "isotropic",
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        choice = FilterChoice(rotate, flip, select, seed)
+        super().__init__(*args, **kwargs)
+        if problem := kernel_problem(self.kernel_size):
+            raise ValueError(f"Cannot build this FRPCConv2d: {problem}.")
+        PoolsFilters.attach(self, choice)

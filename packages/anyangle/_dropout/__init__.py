@@ -1,0 +1,1 @@
+"""Split dropout, and the tensor that carries its branches."""

@@ -1,0 +1,1 @@
+"""The feature map ensemble, and the views that it runs."""

@@ -1,0 +1,146 @@
+"""The feature map ensemble itself: run the views, reverse their maps, and reduce them."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from anyangle._checks import check_images
+from anyangle._ensemble.grids import Grid, GridTracer, centred, size_of
+from anyangle._ensemble.views import View
+from anyangle._ensemble.warp import apply_view, reverse_view
+from anyangle._tensors import at_least_float32, in_layout_of
+
+REDUCTIONS = ("max", "mean")
+ALIGNMENTS = ("auto", "none", "centre", "host")
+
+# Up to this many pixels, one batch of all views is faster. Past it, one view at a time takes less memory.
+_MOST_STACKED_PIXELS = 8 * 224 * 224
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    views: tuple[View, ...]
+    reduce: str
+    align: str
+
+    def __call__(self, network: Callable[[Tensor], Any], images: Tensor, owner: nn.Module) -> Any:
+        """Merge what `network` gives for each view: maps or vectors, in any nest of lists and dicts.
+
+        The first batch that `network` gets starts with the images themselves. `owner` holds its layers.
+        """
+        check_images(images)
+        count = images.shape[0]
+        merges: list[Any] = []
+        for views, batch in self._batches(images, owner):
+            tracer = GridTracer(size_of(batch))
+            with contextlib.nullcontext() if self.align == "none" else tracer:
+                outputs, structure = tree_flatten(network(in_layout_of(batch, images)))
+            tracer.padded = []
+            if not merges:
+                merges = [_Merge(self, images) if isinstance(leaf, Tensor) else leaf for leaf in outputs]
+            for merge, output in zip(merges, outputs, strict=True):
+                if isinstance(merge, _Merge):
+                    _check_output(output, batch)
+                    grid = tracer.grid_of(size_of(output)) if output.ndim == 4 else None
+                    for index, view in enumerate(views):
+                        merge.add(view, output[index * count : (index + 1) * count], grid)
+        return tree_unflatten([leaf.result() if isinstance(leaf, _Merge) else leaf for leaf in merges], structure)
+
+    def around(self, method: Callable[..., Any], owner: nn.Module, images: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Call `method(images, *args, **kwargs)` in the ensemble."""
+        if any(isinstance(leaf, Tensor) and leaf.ndim == 4 for leaf in tree_flatten((args, kwargs))[0]):
+            raise ValueError(
+                f"{type(owner).__name__} was given a second map or image, which would not turn with the "
+                "first. Put the ensemble around a module that takes one."
+            )
+        return self(lambda batch: call_on_views(method, batch, images, args, kwargs), images, owner)
+
+    def _batches(self, images: Tensor, owner: nn.Module) -> Iterator[tuple[list[View], Tensor]]:
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if not is_traced and self._may_split(images, owner):
+            for view in self.views:
+                yield [view], torch.cat([apply_view(view, images)])  # A copy: hosts may work in place.
+            return
+        groups: list[tuple[list[View], list[Tensor]]] = []
+        for view in self.views:
+            turned = apply_view(view, images)
+            for views, tensors in groups:
+                if tensors[0].shape[1:] == turned.shape[1:]:
+                    views.append(view)
+                    tensors.append(turned)
+                    break
+            else:
+                groups.append(([view], [turned]))
+        for views, tensors in groups:
+            yield views, torch.cat(tensors)
+
+    def _may_split(self, images: Tensor, owner: nn.Module) -> bool:
+        if len(self.views) * images.shape[0] * math.prod(size_of(images)) <= _MOST_STACKED_PIXELS:
+            return False
+        # Views of one shape share a BatchNorm batch wherever batch statistics are in use.
+        return not any(
+            module.training or (isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None)
+            for module in owner.modules()
+        )
+
+
+def call_on_views(method: Callable[..., Any], batch: Tensor, images: Tensor, args: Any, kwargs: Any) -> Any:
+    """Call a method on stacked views, repeating other arguments that have a value for each image."""
+
+    def repeat(tensor: Tensor) -> Tensor:
+        is_per_image = tensor.ndim > 0 and tensor.shape[0] == images.shape[0] > 0
+        return torch.cat([tensor] * (batch.shape[0] // images.shape[0])) if is_per_image else tensor
+
+    args, kwargs = tree_map_only(Tensor, repeat, (args, kwargs))
+    return method(batch, *args, **kwargs)
+
+
+def _check_output(output: Tensor, batch: Tensor) -> None:
+    if output.ndim not in (1, 2, 4) or output.shape[0] != batch.shape[0]:
+        raise ValueError(
+            f"The ensemble got an output of shape {tuple(output.shape)} for a batch of {batch.shape[0]} views. "
+            "It merges spatial maps (batch, channels, height, width) and vectors (batch, features). "
+            "End it at a module that gives a map, with FME(through=...)."
+        )
+
+
+class _Merge:
+    """The running maximum or mean of one output."""
+
+    def __init__(self, ensemble: Ensemble, images: Tensor) -> None:
+        self.ensemble = ensemble
+        self.image_size = size_of(images)
+        self.target: Grid | None = None
+        self.total: Tensor | None = None
+        self.count: Tensor | int = 0
+
+    def add(self, view: View, output: Tensor, grid: Grid | None) -> None:
+        seen = None
+        self.dtype = output.dtype
+        if grid is not None:
+            if self.target is None:  # The first view is the identity.
+                self.target = grid if self.ensemble.align == "host" else centred(grid)
+            output, seen = reverse_view(view, output, grid, self.target, self.image_size)
+        if self.total is not None and output.shape != self.total.shape:
+            raise ValueError(
+                f"The reversed views differ in shape: {tuple(output.shape)} and {tuple(self.total.shape)}."
+            )
+        if self.ensemble.reduce == "max":
+            if seen is not None:
+                output = output.masked_fill(~seen, -math.inf)
+            self.total = output if self.total is None else torch.maximum(self.total, output)
+        else:
+            # In half precision, the order of the views would show in the sum.
+            output = at_least_float32(output if seen is None else output.masked_fill(~seen, 0))
+            self.total = output if self.total is None else self.total + output
+            self.count = self.count + (1 if seen is None else seen.int())
+
+    def result(self) -> Tensor:
+        assert self.total is not None
+        return self.total if self.ensemble.reduce == "max" else (self.total / self.count).to(self.dtype)

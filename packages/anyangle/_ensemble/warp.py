@@ -1,0 +1,118 @@
+"""Applying a view to images, and reversing it on feature maps.
+
+Interpolation happens in the view's own frame, and the exact turns outside it. A turned input therefore meets
+the same arithmetic, and invariance holds to rounding at any angle, scale or alignment.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anyangle._ensemble.grids import Axis, Grid, centred, size_of, spanning
+from anyangle._ensemble.views import ADJUSTMENTS, View, registered_pair
+from anyangle._tensors import Pair, at_least_float32
+
+
+def apply_view(view: View, images: Tensor) -> Tensor:
+    if view.mirror:
+        images = images.flip(3)
+    if view.turns:
+        images = images.rot90(view.turns, (2, 3))
+    size = size_of(images)
+    if view.tilt:
+        pixels = spanning(size, size)
+        images = _sample(images, pixels, *_positions(pixels, -view.tilt, images), outside="zeros")
+    if view.scale != 1:
+        resized = F.interpolate(at_least_float32(images), _scaled(size, view), mode="bilinear", antialias=True)
+        images = resized.to(images.dtype)
+    for name, amount in view.adjustments:
+        images = ADJUSTMENTS[name](images, amount)
+    for name in view.registered:
+        images = registered_pair(name)[0](images.clone())  # It may work in place.
+    return images
+
+
+def reverse_view(
+    view: View, maps: Tensor, source: Grid, target: Grid, image_size: Pair
+) -> tuple[Tensor, Tensor | None]:
+    """Bring a view's maps back to the image's frame.
+
+    Args:
+        source: Where the cells of `maps` sit on the view.
+        target: Where the result's cells are to sit on the image.
+        image_size: The size of the image itself, before the view.
+
+    Returns:
+        The maps, and which of their cells the view saw, or None if it saw them all.
+    """
+    size = (image_size[1], image_size[0]) if view.turns % 2 else image_size
+    scaled = _scaled(size, view)
+    target = _turned(target, view)
+    for name in reversed(view.registered):
+        reverse = registered_pair(name)[1]
+        if reverse is not None:
+            # A user's reverse knows nothing of grids, so it gets a symmetric one.
+            if source != centred(source):
+                maps = _sample(maps, source, *_positions(centred(source), 0.0, maps))
+            maps = reverse(maps)
+            source = centred(target) if view.scale == 1 else spanning(size_of(maps), scaled)
+    if view.scale == 1 and size_of(maps) != (target[0].cells, target[1].cells):
+        raise ValueError(
+            f"The reversed views differ in shape: one gave {tuple(maps.shape[1:])} where "
+            f"{target[0].cells}×{target[1].cells} cells were due. The ensemble needs maps of shape "
+            "(batch, channels, height, width), with one stride for rows and columns."
+        )
+
+    seen = None
+    if view.tilt or view.scale != 1 or source != target:
+        rows, columns = _positions(target, view.tilt, maps)
+        if view.tilt:
+            seen = _unturn(view, ((rows.abs() <= size[0] / 2) & (columns.abs() <= size[1] / 2))[None, None])
+        maps = _sample(maps, source, rows * (scaled[0] / size[0]), columns * (scaled[1] / size[1]))
+    return _unturn(view, maps), seen
+
+
+def _unturn(view: View, maps: Tensor) -> Tensor:
+    if view.turns:
+        maps = maps.rot90(-view.turns, (2, 3))
+    return maps.flip(3) if view.mirror else maps
+
+
+def _turned(grid: Grid, view: View) -> Grid:
+    rows, columns = grid
+    if view.mirror:
+        columns = columns.reversed()
+    for _ in range(view.turns):
+        rows, columns = columns.reversed(), rows
+    return rows, columns
+
+
+def _scaled(size: Pair, view: View) -> Pair:
+    if view.scale == 1:
+        return size
+    return max(1, round(size[0] * view.scale)), max(1, round(size[1] * view.scale))
+
+
+def _positions(grid: Grid, degrees: float, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Each cell's row and column in pixels from the image's centre, after an anticlockwise turn."""
+    dtype = torch.promote_types(like.dtype, torch.float32)
+
+    def along(axis: Axis) -> Tensor:
+        cells = torch.arange(axis.cells, dtype=dtype, device=like.device)
+        return (cells - (axis.cells - 1) / 2) * axis.stride + axis.shift
+
+    rows, columns = along(grid[0])[:, None], along(grid[1])[None]
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    return rows * cos - columns * sin, rows * sin + columns * cos
+
+
+def _sample(maps: Tensor, grid: Grid, rows: Tensor, columns: Tensor, outside: str = "border") -> Tensor:
+    """Interpolate maps whose cells sit on `grid`, at positions in pixels from the image's centre."""
+    y, x = (
+        (positions - axis.shift) / (axis.stride * axis.cells / 2)
+        for positions, axis in zip((rows, columns), grid, strict=True)
+    )
+    points = torch.stack((x, y), dim=-1).expand(maps.shape[0], -1, -1, -1)
+    return F.grid_sample(at_least_float32(maps), points, padding_mode=outside, align_corners=False).to(maps.dtype)

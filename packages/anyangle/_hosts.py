@@ -1,0 +1,68 @@
+"""All that is known about the hosts' models, as data. Classes are matched by name: no host is imported."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+TIMM = ("timm.*", "anyangle_timm.*")
+TORCHVISION = ("torchvision.models.*",)
+
+FEATURE_EXTRACTORS = ("timm.models._features*.Feature*Net", "timm.*Features")
+"""What `features_only=True` builds. None of them calls `forward_features`."""
+
+FEATURE_HOOK_ATTRIBUTES = ("hooks", "feature_hooks")
+"""Where an extractor keeps its hooks, if it collects its maps through hooks."""
+
+GLOBAL_POOLS = ("timm.*.SelectAdaptivePool2d", "timm.*.FastAdaptive*Pool")
+"""Beside torch's own adaptive pools to one cell."""
+
+ENSEMBLE_ENDS = {
+    # These heads do not pool. Past the first fully connected layer, no layer sees a direction.
+    "timm.models.vgg.VGG": "pre_logits.act1",
+    "anyangle_timm.*.ZFNet": "pre_logits.act1",
+    # This one pools with a function.
+    "torchvision.models.shufflenetv2.ShuffleNetV2": "conv5",
+}
+
+HEAD_NAMES = (
+    "head",
+    "heads",
+    "*_head",
+    "*_heads",
+    "head_drop",
+    "pre_logits",
+    "classifier",
+    "*_classifier",
+    "fc",
+    "aux[0-9]",
+    "AuxLogits",
+    "*fpn*",
+    "neck",
+    "rpn",
+    "proposal_generator",
+    "decoder",
+    "extra",
+)
+"""A module inside one of these is no part of the backbone."""
+
+BACKBONE_NAMES_LIKE_HEADS = ("conv_head",)
+
+SAVED_ARCHITECTURE = "anyangle.{}"
+"""What timm saves as a converted model's architecture. `anyangle_timm` registers the name before the dot."""
+
+TIMM_OPTIONS = ("fme_*", "frpc_*", "split_dropout")
+"""The keyword arguments of `anyangle_timm`, which timm remembers for saving."""
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def is_a(module: nn.Module, patterns: Iterable[str]) -> bool:
+    """Whether the module's class, or a base of it, has one of these qualified names."""
+    return any(matches(f"{base.__module__}.{base.__name__}", patterns) for base in type(module).__mro__)
+
+
+def is_in_head(name: str) -> bool:
+    return any(matches(part, HEAD_NAMES) and part not in BACKBONE_NAMES_LIKE_HEADS for part in name.split("."))

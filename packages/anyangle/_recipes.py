@@ -1,0 +1,150 @@
+"""Recipes: what `convert_model` is to do, as frozen plain data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from anyangle._checks import check_choice
+from anyangle._conv.filters import FilterChoice
+from anyangle._dropout.layer import check_rate
+from anyangle._ensemble.layer import build_ensemble
+from anyangle._ensemble.views import views_name
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The base of all recipes.
+
+    >>> Recipe.from_dict(FME(views="d4").to_dict()) == FME(views="d4")
+    True
+    """
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON or YAML."""
+        options = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
+        return {"recipe": type(self).__name__, **options}
+
+    @staticmethod
+    def from_dict(data: Mapping[str, Any]) -> "Recipe":
+        """The recipe that `to_dict` gave. Options that are left out take their defaults."""
+        options = dict(data)
+        name = options.pop("recipe", None)
+        check_choice("recipe", name, list(_RECIPES))
+        for option in options:
+            check_choice(f"{name} option", option, [field.name for field in fields(_RECIPES[name])])
+        return _RECIPES[name](**options)
+
+    def _normalise(self, **values: Any) -> None:
+        for option, value in values.items():
+            object.__setattr__(self, option, value)
+
+
+def _patterns(layers: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    if layers is None:
+        return None
+    patterns = (layers,) if isinstance(layers, str) else layers
+    if not isinstance(patterns, Sequence) or not patterns or not all(isinstance(p, str) for p in patterns):
+        raise ValueError(f"layers must list module names or patterns such as 'layer4.*', not {layers!r}.")
+    return tuple(patterns)
+
+
+@dataclass(frozen=True)
+class FME(Recipe):
+    """Feature map ensemble: run the backbone on views of the image, reverse the maps, and reduce them.
+
+    Args:
+        views: `"c2"`, `"c4"`, `"flip"`, `"d4"`, `"cN"`, `"dN"`, `"scale:0.5,2"`, `"brightness:X"`,
+            `"contrast:X"`, `"saturation:X"` or a registered name. A list, or names joined by `+`, gives
+            every combination.
+        reduce: `"max"` or `"mean"`.
+        through: The module after which the ensemble ends. By default it covers the whole backbone.
+        layers: Instead, modules or patterns that each get an ensemble of their own.
+        align: Where cells sit: `"none"`, `"centre"` or `"host"`. `"auto"` is `"centre"` for timm's
+            `features_only` models, and otherwise `"none"`.
+    """
+
+    views: str | Sequence[str] = "c4"
+    reduce: str = "max"
+    through: str | None = None
+    layers: str | Sequence[str] | None = None
+    align: str = "auto"
+
+    def __post_init__(self) -> None:
+        self._normalise(views=views_name(self.views), layers=_patterns(self.layers))
+        build_ensemble(views_name(self.views), self.reduce, self.align)
+        if self.through is not None and not isinstance(self.through, str):
+            raise ValueError(f"through must be one module's name, not {self.through!r}.")
+        if self.through is not None and self.layers is not None:
+            raise ValueError(
+                "Give through or layers, not both: through ends one ensemble that starts at the image, "
+                "and layers puts one around each named stage."
+            )
+
+
+@dataclass(frozen=True)
+class FRPC(Recipe):
+    """Flip-rotate-pooling: some filters give their largest response over eight turns, or over a flip.
+
+    Args:
+        rotate: The fraction of each layer's filters that turn.
+        flip: The fraction that flip: half left-right, half up-down.
+        layers: Convolutions or patterns. By default, the backbone's last three eligible ones.
+        select: `"isotropic"` picks the filters that change least; `"random"` is the paper's choice.
+        seed: For `"random"`.
+    """
+
+    rotate: float = 0.25
+    flip: float = 0.25
+    layers: str | Sequence[str] | None = None
+    select: str = "isotropic"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        FilterChoice(self.rotate, self.flip, self.select, self.seed)
+        self._normalise(rotate=float(self.rotate), flip=float(self.flip), layers=_patterns(self.layers))
+        if self.rotate == self.flip == 0:
+            raise ValueError("rotate and flip are both 0, which would pool no filter.")
+
+
+@dataclass(frozen=True)
+class RPC(FRPC):
+    """Rotate-pooling: `FRPC` without flips."""
+
+    rotate: float = 0.5
+    flip: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.flip != 0:
+            raise ValueError(f"RPC has no flips. For flip={self.flip!r}, use FRPC.")
+        super().__post_init__()
+
+
+@dataclass(frozen=True)
+class SDropout(Recipe):
+    """Split dropout: train on the kept and the dropped units, in two branches.
+
+    Args:
+        p: The rate. By default each dropout keeps its own.
+        layers: Dropout modules or patterns. By default, the head's. `"forward_head"` names the functional
+            dropout of a timm model.
+    """
+
+    p: float | None = None
+    layers: str | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.p is not None:
+            check_rate(self.p)
+        self._normalise(p=self.p and float(self.p), layers=_patterns(self.layers))
+
+
+_RECIPES: dict[str, type[Recipe]] = {recipe.__name__: recipe for recipe in (FME, FRPC, RPC, SDropout)}
+
+
+def kind_of(recipe: Recipe) -> type[Recipe]:
+    """A model holds one recipe of each kind. `RPC` is of `FRPC`'s."""
+    for kind in (FME, FRPC, SDropout):
+        if isinstance(recipe, kind):
+            return kind
+    hint = f" Call it: {recipe.__name__}()." if isinstance(recipe, type) and issubclass(recipe, Recipe) else ""
+    raise TypeError(f"Expected a recipe ({', '.join(_RECIPES)}), not {recipe!r}.{hint}")

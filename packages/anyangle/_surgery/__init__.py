@@ -1,0 +1,1 @@
+"""Applying recipes to a host model, and taking them back."""

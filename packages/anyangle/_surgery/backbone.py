@@ -1,0 +1,147 @@
+"""Where a model's backbone ends, and which of its modules give a spatial map."""
+
+from typing import NamedTuple, cast
+
+from torch import nn
+
+from anyangle import _hosts
+from anyangle._checks import listing
+from anyangle._grafts import host_class
+from anyangle._surgery.structure import (
+    Modules,
+    ancestors,
+    calls,
+    final_pool,
+    holds,
+    is_container,
+    is_global_pool,
+    is_plain_sequential,
+    is_within,
+    owner_of,
+    weight_layers,
+)
+
+_POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d)
+
+
+class End(NamedTuple):
+    name: str
+    is_before: bool = False
+
+
+def is_timm_classifier(model: nn.Module) -> bool:
+    """Whether `forward` is `forward_features` and then `forward_head`."""
+    return _hosts.is_a(model, _hosts.TIMM) and all(
+        calls(model, "forward", method) for method in ("forward_features", "forward_head")
+    )
+
+
+def _after(name: str, modules: Modules) -> list[str]:
+    names = list(modules)
+    return [later for later in names[names.index(name) :] if not is_within(later, name)]
+
+
+def is_registered_in_order(model: nn.Module) -> bool:
+    """Whether the model's steps run as one chain, in the order of their registration."""
+    if is_plain_sequential(model) or is_timm_classifier(model):
+        return True
+    # A user's subclass may bring a forward of its own.
+    return _hosts.matches(host_class(model).forward.__module__, _hosts.TORCHVISION)
+
+
+def map_problems(modules: Modules) -> dict[str, str]:
+    """Why a module gives no spatial map, for those where that shows without running the model."""
+    problems = {}
+    pool = final_pool(modules)
+    if pool is not None and is_registered_in_order(modules[""]):
+        problems = dict.fromkeys(_after(pool, modules), f"it comes after the global pool {pool!r}")
+    if pool is not None:
+        problems |= dict.fromkeys((pool, *ancestors(pool)), "it pools the map away")
+    is_flat: dict[str, bool] = {}  # For each Sequential, as far as we have come.
+    for name, module in modules.items():
+        parent = name.rpartition(".")[0]
+        flattens = isinstance(module, nn.Flatten) or (holds(module, nn.Linear) and not holds(module, nn.Conv2d))
+        if flattens or is_global_pool(module) or is_flat.get(parent):
+            problems.setdefault(name, f"it is a {type(module).__name__} that gives vectors")
+        if name and is_plain_sequential(modules[parent]) and isinstance(module, nn.Flatten | nn.Linear):
+            # In a block, a Linear may work on a channels-last map, which a later permute brings back.
+            is_flat[parent] = isinstance(module, nn.Flatten) or not holds(modules[parent], nn.Conv2d)
+    return {name: f"{reason}, so it has no spatial map" for name, reason in problems.items()}
+
+
+def stages(modules: Modules) -> list[str]:
+    """The candidates for `through`: the model's children that give maps, and the children of containers."""
+    problems = map_problems(modules)
+    return [
+        name
+        for name in modules
+        if name
+        and name not in problems
+        and all(above in problems or is_container(modules[above]) for above in ancestors(name) if above)
+        and name.count(".") <= 1 + sum(above in problems for above in ancestors(name) if above)
+    ]
+
+
+def has_direction_after(name: str, modules: Modules) -> bool:
+    """Whether a layer registered after this module can tell which way a map is turned."""
+    return any(
+        (isinstance(module, _POOLS) and not is_global_pool(module))
+        or (isinstance(module, nn.Conv2d) and max(*module.kernel_size, *module.stride) > 1)
+        for module in map(modules.__getitem__, _after(name, modules))
+    )
+
+
+def backbone_end(modules: Modules) -> End | None:
+    """Where an ensemble must end for the model to be invariant. None means at the model's output."""
+    model = modules[""]
+    for host, name in _hosts.ENSEMBLE_ENDS.items():
+        if _hosts.is_a(model, [host]) and name in modules:
+            return End(name)
+    if _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS):
+        return None
+    is_timm = _hosts.is_a(model, _hosts.TIMM)
+    is_convolutional = not is_timm and holds(model, nn.Conv2d) and not holds(model, nn.Linear)
+    pool = final_pool(modules)
+    # A pool inside a convolutional head, as in segmentation, only gives context to the maps beside it.
+    is_context = pool is not None and is_convolutional and owner_of(pool, modules) != ""
+    if (
+        pool is not None
+        and not is_context
+        and not (is_registered_in_order(model) and has_direction_after(pool, modules))
+    ):
+        return End(pool, is_before=True)
+    if is_convolutional:
+        return None
+
+    layers = weight_layers(modules)
+    convs = [name for name in layers if isinstance(modules[name], nn.Conv2d)]
+    head = layers[layers.index(convs[-1]) + 1 :] if convs else []
+    if head and not is_timm and not holds(model, nn.MultiheadAttention):
+        widths = [cast(nn.Linear, modules[name]).in_features for name in head]
+        cells, remainder = divmod(widths[0], _last_width(modules))
+        parent = modules[head[0].rpartition(".")[0]]
+        if not remainder and (cells >= 4 or (is_plain_sequential(parent) and holds(parent, nn.Flatten))):
+            # This head sees directions until its first layer has run. Parallel heads each have a first layer.
+            return None if widths[0] in widths[1:] else End(_with_activation(head[0], modules))
+        # It pools with a function. One child that holds every convolution is then the backbone.
+        child, *others = {name.partition(".")[0] for name in convs}
+        if not remainder and not others and modules[child]._modules and not is_within(head[0], child):
+            return End(child)
+    raise ValueError(
+        f"Cannot tell where the backbone of this {type(model).__name__} ends: it has no global pooling module. "
+        "Name the last module that gives a spatial map, as in FME(through=...). "
+        f"The candidates are: {listing(stages(modules))}."
+    )
+
+
+def _last_width(modules: Modules) -> int:
+    # In a DenseNet the last convolution only adds channels, and the norm after it has them all.
+    last = next(layer for layer in reversed(modules.values()) if isinstance(layer, nn.Conv2d | nn.BatchNorm2d))
+    return last.out_channels if isinstance(last, nn.Conv2d) else last.num_features
+
+
+def _with_activation(name: str, modules: Modules) -> str:
+    parent = name.rpartition(".")[0]
+    following = next(iter(_after(name, modules)), name)
+    is_next = is_plain_sequential(modules[parent]) and following.rpartition(".")[0] == parent
+    return following if is_next and type(modules[following]).__module__ == nn.ReLU.__module__ else name

@@ -1,0 +1,94 @@
+"""The mixin of a converted model: it knows its plans, writes their record, and checks a checkpoint's."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyangle import _hosts
+from anyangle._conv.layer import KINDS_KEY, PoolsFilters, check_kinds
+from anyangle._grafts import Graft
+from anyangle._recipes import Recipe
+from anyangle._surgery.plan import Plan
+from anyangle._surgery.record import RECORD_KEY, Record, differences
+from anyangle._surgery.structure import qualified
+
+Plans = dict[type[Recipe], Plan]
+"""One for each kind of recipe."""
+
+
+class Converted(Graft):
+    anyangle_record: Tensor
+    _anyangle_plans: Plans
+
+    @staticmethod
+    def attach(module: Any, settings: Plans) -> None:
+        module._anyangle_plans = settings
+        device = _device_of(itertools.chain(module.parameters(), module.buffers()))
+        module.register_buffer(RECORD_KEY, module._record().to_tensor(device))
+        # timm saves the architecture's name, and rebuilds a plain model unless that leads back to us.
+        architecture = getattr(module, "pretrained_cfg", {}).get("architecture")
+        module._anyangle_architecture = architecture
+        if architecture:
+            name_architecture(module, _hosts.SAVED_ARCHITECTURE.format(architecture))
+
+    @staticmethod
+    def detach(module: Any) -> None:
+        if module._anyangle_architecture:
+            name_architecture(module, module._anyangle_architecture)
+        if remembered := getattr(module, "_model_args", None):
+            module._model_args = {k: v for k, v in remembered.items() if not _hosts.matches(k, _hosts.TIMM_OPTIONS)}
+        del module._anyangle_plans, module._anyangle_architecture, module.anyangle_record
+
+    def _record(self) -> Record:
+        plans = self._anyangle_plans.values()
+        rates = {name: rate for plan in plans for name, rate in plan.rates.items()}
+        return Record(tuple(plan.recipe for plan in plans), rates)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        result = super()._apply(fn, *args, **kwargs)
+        # `to_empty` would leave any bytes in it.
+        self.anyangle_record = self._record().to_tensor(self.anyangle_record.device)
+        return result
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """The model loads before its layers, so a refusal here leaves every weight as it was."""
+        key = prefix + RECORD_KEY
+        if key in state_dict and not state_dict[key].is_meta:
+            if found := differences(Record.from_tensor(state_dict[key]).recipes, self._record().recipes):
+                raise RuntimeError(
+                    f"The checkpoint was saved with other recipes: {'; '.join(found)}. "
+                    "restore_model(model, state_dict) converts a model as its checkpoint records."
+                )
+            self._check_layers(state_dict, prefix)
+        # With assign=True this becomes the buffer, so it goes where the weights will be.
+        is_meta = self.anyangle_record.is_meta
+        device = _device_of(state_dict.values()) if is_meta else self.anyangle_record.device
+        state_dict[key] = self._record().to_tensor(device)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _check_layers(self, state_dict: Mapping[str, Any], prefix: str) -> None:
+        for name, layer in self.named_modules():
+            if isinstance(layer, PoolsFilters):
+                key = prefix + qualified(name, KINDS_KEY)
+                if key in state_dict:
+                    check_kinds(key, state_dict[key], layer, layer._anyangle_choice)
+                elif prefix + qualified(name, "weight") in state_dict:
+                    raise RuntimeError(f"The checkpoint is converted, but lacks {key!r}, its choice of filters.")
+
+
+def name_architecture(model: Any, name: str) -> None:
+    model.pretrained_cfg = model.default_cfg = {**model.pretrained_cfg, "architecture": name}
+
+
+def _device_of(tensors: Iterable[Any]) -> torch.device:
+    return next((tensor.device for tensor in tensors if isinstance(tensor, Tensor)), torch.device("cpu"))
+
+
+def converted_within(model: nn.Module) -> dict[str, Converted]:
+    """The converted models in a module, by name, so that wrappers such as DDP need no unwrapping."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected an nn.Module, not a {type(model).__name__}.")
+    return {name: module for name, module in model.named_modules() if isinstance(module, Converted)}

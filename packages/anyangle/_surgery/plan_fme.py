@@ -1,0 +1,155 @@
+"""Where `FME` puts its ensembles."""
+
+from torch import nn
+
+from anyangle import _hosts
+from anyangle._checks import listing, suggestion
+from anyangle._ensemble.layer import build_ensemble
+from anyangle._ensemble.merge import Ensemble
+from anyangle._ensemble.views import exact_turn, views_name
+from anyangle._recipes import FME
+from anyangle._surgery import backbone
+from anyangle._surgery.backbone import End
+from anyangle._surgery.cut import Cut
+from anyangle._surgery.entries import (
+    MIXINS,
+    CallsStagesWhole,
+    Entry,
+    FeaturesForHead,
+    HeadAfterFeatures,
+    UpTo,
+    Whole,
+)
+from anyangle._surgery.plan import Edit, Plan
+from anyangle._surgery.structure import (
+    Modules,
+    ancestors,
+    final_pool,
+    is_callable,
+    is_container,
+    is_plain_sequential,
+    outermost,
+    qualified,
+    select,
+)
+
+
+def plan_fme(modules: Modules, recipe: FME) -> Plan:
+    model = modules[""]
+    if getattr(model, "output_fmt", "NCHW") != "NCHW":
+        raise ValueError(f"FME needs channels-first maps, and this {type(model).__name__} gives {model.output_fmt}.")
+    is_extractor = _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS)
+    views = views_name(recipe.views)
+    ensemble = build_ensemble(views, recipe.reduce, recipe.align, auto="centre" if is_extractor else "none")
+    detail = f"{len(ensemble.views)} views ({views}), {ensemble.reduce}, align={ensemble.align}"
+
+    if recipe.layers is not None:
+        names = _stages_named(modules, recipe)
+        return Plan(recipe, _around_stages(modules, names, ensemble), [(name, detail) for name in names])
+
+    end: End | None
+    if recipe.through is None:
+        end, promise = backbone.backbone_end(modules), _promise(ensemble)
+    else:
+        _check_through(modules, recipe.through)
+        end, promise = End(recipe.through), None
+        is_last = not backbone.has_direction_after(recipe.through, modules)
+        if is_last and (is_extractor or final_pool(modules)) and backbone.is_registered_in_order(model):
+            promise = _promise(ensemble)
+        elif is_last and (exact := _promise(ensemble)):
+            promise = f"{exact}, provided that the rest of the model pools the map globally"
+
+    entries: dict[str, Entry]
+    if end is None:
+        entries, place = {"forward": Whole(ensemble)}, "whole model"
+    else:
+        cut = _cut(modules, end, is_automatic=recipe.through is None)
+        place = "whole backbone" if end.is_before else f"through {end.name}"
+        if backbone.is_timm_classifier(model):
+            entries = _timm_entries(ensemble, cut)
+        else:
+            entries = {"forward": UpTo(ensemble, cut, returns_maps=is_extractor)}
+    return Plan(recipe, _edits("", model, entries), [(place, detail)], promise)
+
+
+def _timm_entries(ensemble: Ensemble, cut: Cut) -> dict[str, Entry]:
+    if cut.is_before:
+        return {"forward_features": Whole(ensemble), "forward_intermediates": Whole(ensemble)}
+    if _hosts.is_in_head(cut.name):
+        return {
+            "forward": UpTo(ensemble, cut),
+            "forward_features": FeaturesForHead(ensemble, cut),
+            "forward_head": HeadAfterFeatures(ensemble, cut),
+            "forward_intermediates": Whole(ensemble),
+        }
+    return {
+        "forward_features": UpTo(ensemble, cut),
+        "forward_intermediates": UpTo(ensemble, cut, returns_maps=True),
+    }
+
+
+def _edits(name: str, module: nn.Module, entries: dict[str, Entry]) -> list[Edit]:
+    return [Edit(name, MIXINS[method], entries) for method in entries if hasattr(module, method)]
+
+
+def _promise(ensemble: Ensemble) -> str | None:
+    turns = {1: "quarter turns", 2: "half turns", 4: ""}[exact_turn(ensemble.views)]
+    mirrors = "mirrors" if any(view.mirror for view in ensemble.views) else ""
+    if not (turns or mirrors):
+        return None
+    sizes = " at sizes stride·k + 1" if ensemble.align == "host" else ""
+    return f"exact under {' and '.join(filter(None, (turns, mirrors)))}{sizes}, in eval mode"
+
+
+def _check_through(modules: Modules, name: str) -> None:
+    if not name or name not in modules:
+        raise ValueError(f"FME: through={name!r} is no module. {suggestion(name, backbone.stages(modules))}")
+    if problem := backbone.map_problems(modules).get(name):
+        raise ValueError(
+            f"FME cannot end at through={name!r}: {problem}. The choices are: {listing(backbone.stages(modules))}."
+        )
+    model = modules[""]
+    has_hooks = any(getattr(model, attribute, None) is not None for attribute in _hosts.FEATURE_HOOK_ATTRIBUTES)
+    if has_hooks and _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS):
+        raise ValueError(
+            f"This {type(model).__name__} collects its maps through hooks, which a cut would bypass. "
+            "Leave through out, or use layers."
+        )
+
+
+def _cut(modules: Modules, end: End, is_automatic: bool) -> Cut:
+    ends = [end.name]
+    while not end.is_before and is_container(last := modules[ends[-1]]) and last._modules:
+        if (child := qualified(ends[-1], list(last._modules)[-1])) not in modules:
+            break
+        ends.append(child)
+    path = frozenset(ancestors(end.name))
+
+    def is_chained(name: str) -> bool:
+        caller = next(above for above in ancestors(name) if above in path)
+        # A block that holds the cut may carry its input around it.
+        is_open = any(not is_container(modules[above]) for above in path if len(above) > len(caller))
+        return backbone.is_registered_in_order(modules[caller]) and not is_open
+
+    chained = frozenset(name for name in modules if name and is_chained(name))
+    return Cut(end.name, frozenset(ends), path, chained, end.is_before, is_automatic)
+
+
+def _stages_named(modules: Modules, recipe: FME) -> list[str]:
+    problems = backbone.map_problems(modules)
+    for name, module in modules.items():
+        if name and not is_callable(module):
+            problems[name] = f"it is a {type(module).__name__}, which is never called"
+    problems[""] = "it is the model itself"
+    return outermost(select(modules, recipe.layers or (), problems.get, "FME"))
+
+
+def _around_stages(modules: Modules, names: list[str], ensemble: Ensemble) -> list[Edit]:
+    edits = [edit for name in names for edit in _edits(name, modules[name], {"forward": Whole(ensemble)})]
+    walkable = frozenset(name for name in names if is_plain_sequential(modules[name]))
+    if walkable:
+        guard = CallsStagesWhole(walkable, frozenset(above for name in walkable for above in ancestors(name)))
+        is_timm = backbone.is_timm_classifier(modules[""])
+        methods = ("forward_features", "forward_intermediates") if is_timm else ("forward",)
+        edits += _edits("", modules[""], dict.fromkeys(methods, guard))
+    return edits

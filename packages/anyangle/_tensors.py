@@ -1,0 +1,42 @@
+"""Small facts about tensors and torch's calling conventions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Pair = tuple[int, int]
+"""A value for rows and one for columns."""
+
+
+def pair(value: int | Sequence[int]) -> Pair:
+    return (value[0], value[-1]) if isinstance(value, Sequence) else (value, value)
+
+
+def in_layout_of(tensor: Tensor, reference: Tensor) -> Tensor:
+    """Give a map the memory format that a convolution of `reference` would have, since hosts `view` it."""
+    is_channels_last = not reference.is_contiguous() and reference.stride(1) == 1
+    return tensor.contiguous(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class Redirect(TorchFunctionMode):
+    """Within this context, calls of one torch function go to a replacement.
+
+    It is the only way into hosts that call `conv2d` or `dropout` from a forward method of their own.
+    """
+
+    def __init__(self, function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+        self.replacement = replacement
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (self.replacement if func is self.function else func)(*args, **(kwargs or {}))
