@@ -1,0 +1,96 @@
+"""The registered names. `timm.list_models(module="converted")` lists them."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from timm.models import (
+    DefaultCfg,
+    get_arch_pretrained_cfgs,
+    is_model,
+    list_models,
+    model_entrypoint,
+    register_model,
+    split_model_name_tag,
+)
+from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
+from torch import nn
+
+from anyangle import FME, FRPC, RPC, Recipe, SDropout
+from anyangle_timm._create import create
+from anyangle_timm._zfnet import ZFNET_CFG, build_zfnet
+
+_FAMILIES = ("resnet", "mobilenetv3", "efficientnet", "convnext", "regnet", "densenet", "vgg")
+_SUFFIXES: dict[str, Recipe] = {"_fme": FME(), "_rpc": RPC(), "_frpc": FRPC()}
+
+# Table 2 of the paper. P is PReLU, S split dropout, R rotate-pooling and F flip-pooling.
+_ZFNET_VARIANTS: dict[str, tuple[str, tuple[Recipe, ...]]] = {
+    "zfnet": ("zfnet", ()),
+    "zfnet_s": ("zfnet", (SDropout(),)),
+    "zfnet_srf": ("zfnet", (SDropout(), FRPC(select="random"))),
+    "zfnet_p": ("zfnet_p", ()),
+    "zfnet_ps": ("zfnet_p", (SDropout(),)),
+    "zfnet_psr_full": ("zfnet_p", (SDropout(), RPC(rotate=1.0, select="random"))),
+    "zfnet_psr_half": ("zfnet_p", (SDropout(), RPC(rotate=0.5, select="random"))),
+    "zfnet_psrf": ("zfnet_p", (SDropout(), FRPC(select="random"))),
+    **{f"zfnet{suffix}": ("zfnet", (recipe,)) for suffix, recipe in _SUFFIXES.items()},
+}
+
+default_cfgs: dict[str, DefaultCfg] = {}
+"""`register_model` looks for this in the entry point's module."""
+
+
+def _register(
+    name: str,
+    base: str,
+    build_base: Callable[..., nn.Module],
+    presets: Sequence[Recipe],
+    cfgs: DefaultCfg | None,
+) -> None:
+    def entry_point(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+        return create(name, base, build_base, presets, pretrained, **kwargs)
+
+    entry_point.__name__ = name
+    if cfgs is not None:
+        default_cfgs[name] = cfgs
+    globals()[name] = register_model(entry_point)
+
+
+def _tags_of(base: str) -> DefaultCfg | None:
+    cfgs = {split_model_name_tag(tagged)[1]: cfg for tagged, cfg in get_arch_pretrained_cfgs(base).items()}
+    return DefaultCfg(tags=deque(cfgs), cfgs=cfgs) if cfgs else None
+
+
+@register_model
+def anyangle(pretrained: bool = False, pretrained_cfg: Any = None, **kwargs: Any) -> nn.Module:
+    """Reopens a model that `convert_model` converted. Its saved architecture is `anyangle.<the plain one>`."""
+    # timm drops the part after the dot, so read the config again.
+    source, architecture = pretrained_cfg.get("source") if isinstance(pretrained_cfg, dict) else None, ""
+    if source == "local-dir":
+        architecture = load_model_config_from_path(pretrained_cfg["file"])[1]
+    elif source == "hf-hub":
+        architecture = load_model_config_from_hf(pretrained_cfg["hf_hub_id"], kwargs.get("cache_dir"))[1]
+    base = split_model_name_tag(architecture)[1]
+    if not is_model(base):
+        raise RuntimeError("'anyangle' only reopens saved models, as in create_model('local-dir:FOLDER').")
+    return create(architecture, base, model_entrypoint(base), None, pretrained, pretrained_cfg, **kwargs)
+
+
+def _register_all() -> None:
+    # Most RegNetZ models are built in another of timm's modules.
+    for base in {*list_models(module=list(_FAMILIES)), *list_models("regnetz_*")}:
+        tags = _tags_of(base)
+        for suffix, recipe in _SUFFIXES.items():
+            _register(base + suffix, base, model_entrypoint(base), (recipe,), tags)
+    for name, (base, presets) in _ZFNET_VARIANTS.items():
+        _register(
+            name,
+            base,
+            functools.partial(build_zfnet, base),
+            presets,
+            DefaultCfg(deque([""]), {"": ZFNET_CFG}),
+        )
+
+
+_register_all()
