@@ -12,8 +12,10 @@ from torch.testing import assert_close
 import reference
 from anyangle import FRPC, RPC, FRPCConv2d, convert_model, frpc_conv2d
 from anyangle._conv import functional, pooled
+from anyangle._conv.dft import DftConv
+from anyangle._conv.stacked import StackedConv
 
-PATHS = [pooled.DftConv, pooled.StackedConv]
+PATHS = [DftConv, StackedConv]
 
 
 @pytest.fixture(params=PATHS)
@@ -89,7 +91,7 @@ def test_layer_matches_stacked_filters(groups, per_group, fractions, mode, paddi
 
 
 def test_wide_layers_take_the_dft_path_and_match_in_float32(monkeypatch):
-    monkeypatch.setattr(pooled.StackedConv, "bank", None)
+    monkeypatch.setattr(StackedConv, "bank", None)
     layer = FRPCConv2d(256, 256, 3, padding=1, rotate=1, flip=0)
     images = torch.randn(9, 256, 14, 14)
     expected = reference.frpc(images, layer.weight, layer.bias, [1] * 256, padding=1)

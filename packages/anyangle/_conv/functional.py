@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from anyangle._checks import check_choice, check_images
+from anyangle._conv.dft import DftConv
 from anyangle._conv.filters import FilterChoice, Share, shares_of
-from anyangle._conv.pooled import DftConv, PooledConv, StackedConv
+from anyangle._conv.pooled import PooledConv
+from anyangle._conv.stacked import StackedConv
 from anyangle._conv.symmetries import SYMMETRIES, Symmetry
 from anyangle._tensors import in_layout_of, pair
 
@@ -111,7 +113,7 @@ def pooled_conv2d(
             plain = F.conv2d(part_pixels.permute(0, 3, 1, 2), part_weight, None, stride, 0, dilation, share.groups)
             parts.append(plain.permute(0, 2, 3, 1))
         else:
-            path = _faster_path(symmetry, weight.shape[1], share.filters // share.groups, size)
+            path = _faster_path(symmetry, weight.shape[1], share.filters // share.groups, share.groups)
             parts.append(path(symmetry, size, stride, dilation, share.groups)(part_pixels, part_weight))
 
     output = parts[0] if len(parts) == 1 else _select_channels(torch.cat(parts, dim=3), order.argsort())
@@ -125,9 +127,18 @@ def _select_channels(pixels: Tensor, channels: Tensor) -> Tensor:
     return pixels.flatten(0, 2).index_select(1, channels).view(*pixels.shape[:3], len(channels))
 
 
-def _faster_path(symmetry: Symmetry, channels: int, filters: int, size: int) -> type[PooledConv]:
-    """The path for a group of this shape. It depends on the layer alone, so results never vary by batch."""
-    return DftConv if symmetry.order > 2 and min(channels, filters) >= 16 else StackedConv
+def _faster_path(symmetry: Symmetry, channels: int, filters: int, groups: int) -> type[PooledConv]:
+    """The path for groups of this shape, as `benchmarks/convolution_paths.py` measures it.
+
+    It depends on the layer alone, so an image's result never depends on its batch or the machine's load.
+    """
+    if symmetry.order == 2:
+        is_wide = channels >= 512 and filters >= 128
+    elif groups > 1:
+        is_wide = channels >= 4
+    else:
+        is_wide = min(channels, filters) >= 32
+    return DftConv if is_wide else StackedConv
 
 
 def _compute_dtype(input: Tensor) -> torch.dtype:

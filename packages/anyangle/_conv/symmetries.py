@@ -1,17 +1,21 @@
 """The ways a filter is turned or flipped, and the short algorithm for each.
 
-Every symmetry permutes a kernel's taps in cycles. The responses to all variants of a filter are then a
-cyclic correlation, which the DFT along the cycle diagonalises. So each algorithm is three small tables:
+A symmetry permutes a kernel's taps in cycles of n. With x_j the input at place j of a cycle, the response to
+variant k is the sum of w_(j + k) · x_j, which the DFT along the cycle diagonalises:
 
-    responses = from_products @ ((to_input_terms @ taps of the input) * (to_weight_terms @ taps of the filter))
+    responses = synthesise(weight terms * analyse(x)) + the response of the fixed taps
 
-The product in the middle mixes channels and is nearly all of the cost: 12 terms for eight turns, where
-stacking the filters takes 72.
+The product mixes channels and is most of the cost. Eight turns take 11 and one for the centre, where
+stacking the filters takes 72. The sum is symmetric in j and k, so `synthesise` is the transpose of `analyse`,
+and the backward pass uses the same two functions.
+
+Both leave out the DFT's outermost step, between opposite places: they take and give sums and differences.
+The larger of two opposite responses is then sum + |difference|.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,19 +23,35 @@ from torch import Tensor
 Tap = tuple[int, int]
 """A place in a kernel: (row, column)."""
 
+Halves = tuple[Sequence[Tensor], Sequence[Tensor]]
+"""For each pair of opposite places, their sum; and their difference."""
 
-@dataclass(frozen=True)
+
+def fold(places: Sequence[Tensor]) -> Halves:
+    pairs = list(zip(places[: len(places) // 2], places[len(places) // 2 :], strict=True))
+    return [first + second for first, second in pairs], [first - second for first, second in pairs]
+
+
+@dataclass(eq=False)
 class Symmetry:
     order: int
     """How many variants a filter has."""
     cycles: Callable[[int], list[list[Tap]]]
     """For a kernel size, the lists of `order` taps along which one step moves each weight."""
-    to_input_terms: Tensor
-    """(terms, order + 1). The last column reads a tap that does not move."""
-    to_weight_terms: Tensor
-    """(terms, order + 1)."""
-    from_products: Tensor
-    """(order, terms)."""
+    analyse: Callable[[Sequence[Tensor], Sequence[Tensor]], Iterator[Tensor]]
+    """From halves to terms, the first of which is the sum of all places. It overwrites its arguments."""
+    synthesise: Callable[[Sequence[Tensor]], Halves]
+    """From terms to halves. It overwrites its arguments."""
+    to_terms: list[list[float]] = field(init=False)
+    """(terms + 1, order + 1): from the weights on a cycle, and a fixed one, to the terms' weights."""
+
+    def __post_init__(self) -> None:
+        # The weights' side follows from the other two, as the solution of a small linear system.
+        places = torch.eye(self.order, dtype=torch.float64, device="cpu")
+        analysis = torch.stack(list(self.analyse(*fold(places.unbind()))))
+        products = (analysis[:, :, None] * analysis[:, None]).flatten(1).T
+        wanted = torch.cat([places.roll(-variant, 0) for variant in range(self.order)])
+        self.to_terms = torch.block_diag(torch.linalg.pinv(products) @ wanted, places[:1, :1]).tolist()
 
     def taps(self, size: int) -> list[list[Tap]]:
         """An (order + 1) × cycles table of taps. Its last row repeats the fixed taps to fill its length."""
@@ -40,6 +60,17 @@ class Symmetry:
         fixed = [(row, col) for row in range(size) for col in range(size) if (row, col) not in moving]
         rows = [[cycle[place] for cycle in cycles] for place in range(self.order)]
         return [*rows, fixed * (len(cycles) // len(fixed))]
+
+    def weight_table(self, size: int) -> list[list[list[float]]]:
+        """(terms, cycles, size²): from a kernel's flat taps straight to its terms."""
+        taps = self.taps(size)
+        table = [[[0.0] * size**2 for _ in taps[0]] for _ in self.to_terms]
+        for place, line in enumerate(taps):
+            for cycle, (row, col) in enumerate(line):
+                repeats = line.count((row, col))  # Cycles that read one fixed tap share its weight.
+                for term, factors in enumerate(self.to_terms):
+                    table[term][cycle][row * size + col] = factors[place] / repeats
+        return table
 
     def variants(self, size: int) -> list[list[int]]:
         """For each variant, the flat index of the weight that lands on each tap."""
@@ -76,42 +107,51 @@ def _up_down_cycles(size: int) -> list[list[Tap]]:
     return [[(row, col), (size - 1 - row, col)] for row in range(size // 2) for col in range(size)]
 
 
-def _dft_symmetry(order: int, cycles: Callable[[int], list[list[Tap]]]) -> Symmetry:
-    # Each term is (frequency, phase, share of the output). A complex frequency takes three real products,
-    # at phases a third of a circle apart: that rounds better than Gauss's trick and has a closed form.
-    terms = [(0, 0.0, 1.0), (order // 2, 0.0, 1.0)]
-    terms += [(f, 2 * math.pi * third / 3, 8 / 3) for f in range(1, order // 2) for third in range(3)]
-    inputs, weights, outputs = [], [], []
-    for frequency, phase, share in terms:
-        angles = [2 * math.pi * frequency * place / order for place in range(order)]
-        # The 1 / order goes to the input, whose terms then cannot overflow half precision.
-        inputs.append([math.cos(phase - angle) / order for angle in angles] + [0.0])
-        weights.append([math.cos(phase + angle) for angle in angles] + [0.0])
-        outputs.append([share * math.cos(angle - 2 * phase) for angle in angles])
-    fixed_tap = [0.0] * order + [1.0]
-
-    def table(rows: list[list[float]]) -> Tensor:
-        return torch.tensor(rows, dtype=torch.float64, device="cpu")
-
-    return Symmetry(
-        order,
-        cycles,
-        to_input_terms=table([*inputs, fixed_tap]),
-        to_weight_terms=table([*weights, fixed_tap]),
-        from_products=table([*outputs, [1.0] * order]).T.contiguous(),
-    )
+_HALF_ROOT = math.sqrt(0.5)
 
 
-ROTATE = _dft_symmetry(8, _ring_cycles)
-FLIP_LEFT_RIGHT = _dft_symmetry(2, _left_right_cycles)
-FLIP_UP_DOWN = _dft_symmetry(2, _up_down_cycles)
+def _butterfly(first: Tensor, second: Tensor, factor: float = 1) -> tuple[Tensor, Tensor]:
+    """first ± factor · second, reusing the memory of `first`."""
+    return first.add(second, alpha=factor), first.sub_(second, alpha=factor)
+
+
+def _analyse_ring(sums: Sequence[Tensor], differences: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Frequencies 0 and 4, then 2, 1 and 3. A complex one takes three real products, by Gauss's trick."""
+    even, real_2 = _butterfly(sums[0], sums[2])
+    odd, imaginary_2 = _butterfly(sums[1], sums[3])
+    yield from _butterfly(even, odd)
+    yield from (real_2, imaginary_2, real_2 + imaginary_2)
+    along, across = _butterfly(differences[1], differences[3])
+    real_1, real_3 = _butterfly(differences[0], across, _HALF_ROOT)
+    imaginary_1, imaginary_3 = _butterfly(differences[2], along, _HALF_ROOT)
+    yield from (real_1, imaginary_1, real_1 + imaginary_1)
+    yield from (real_3, imaginary_3, real_3 + imaginary_3)
+
+
+def _synthesise_ring(terms: Sequence[Tensor]) -> Halves:
+    (real_2, imaginary_2), (real_1, imaginary_1), (real_3, imaginary_3) = [
+        (terms[first].add_(terms[first + 2]), terms[first + 1].add_(terms[first + 2])) for first in (2, 5, 8)
+    ]
+    even, odd = _butterfly(terms[0], terms[1])
+    sum_0, sum_2 = _butterfly(even, real_2)
+    sum_1, sum_3 = _butterfly(odd, imaginary_2)
+    difference_0, across = _butterfly(real_1, real_3)
+    difference_2, along = _butterfly(imaginary_1, imaginary_3)
+    difference_1, difference_3 = _butterfly(along.mul_(_HALF_ROOT), across, _HALF_ROOT)
+    return (sum_0, sum_1, sum_2, sum_3), (difference_0, difference_1, difference_2, difference_3)
+
+
+def _analyse_pair(sums: Sequence[Tensor], differences: Sequence[Tensor]) -> Iterator[Tensor]:
+    yield from (*sums, *differences)
+
+
+def _synthesise_pair(terms: Sequence[Tensor]) -> Halves:
+    return terms[:1], terms[1:]
+
+
+ROTATE = Symmetry(8, _ring_cycles, _analyse_ring, _synthesise_ring)
+FLIP_LEFT_RIGHT = Symmetry(2, _left_right_cycles, _analyse_pair, _synthesise_pair)
+FLIP_UP_DOWN = Symmetry(2, _up_down_cycles, _analyse_pair, _synthesise_pair)
 
 SYMMETRIES = (ROTATE, FLIP_LEFT_RIGHT, FLIP_UP_DOWN)
 """A filter's kind is its place here, counted from 1; kind 0 is a plain filter. Checkpoints store kinds."""
-
-
-def stack_variants(weight: Tensor, symmetry: Symmetry) -> Tensor:
-    """All variants of the filters (out, in, k, k), as (order, out, in, k, k)."""
-    sources = torch.tensor(symmetry.variants(weight.shape[-1]), device=weight.device)
-    flat = weight.flatten(2).flatten(0, 1)
-    return torch.stack([flat.index_select(1, source) for source in sources]).view(-1, *weight.shape)

@@ -1,0 +1,16 @@
+"""Timing several things side by side."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+
+def median_milliseconds(work: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Take turns, so that a change in the machine's speed hits all alike. The first round warms up."""
+    samples: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(rounds + 1):
+        for name, run in work.items():
+            start = time.perf_counter()
+            run()
+            samples[name].append(1000 * (time.perf_counter() - start))
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
