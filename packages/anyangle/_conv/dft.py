@@ -64,16 +64,15 @@ class DftConv(PooledConv):
     def finish(self, products: Sequence[Tensor], find_winners: bool) -> list[Tensor]:
         *terms, fixed = [at_least_float32(product) for product in products]
         terms[0].add_(fixed)
-        best = winners = None
-        for pair, (total, difference) in enumerate(zip(*self.symmetry.synthesise(terms), strict=True)):
-            larger = total.add_(difference.abs() if find_winners else difference.abs_())
+        sums, differences = self.symmetry.synthesise(terms)
+        # Comparing in place keeps floats, which is several times faster than making booleans.
+        variants = [each.clone().lt_(0).add_(2 * pair) for pair, each in enumerate(differences) if find_winners]
+        best, *others = [total.add_(each.abs_()) for total, each in zip(sums, differences, strict=True)]
+        for pair, other in enumerate(others, 1):
             if find_winners:
-                # Comparing in place keeps floats, which is several times faster than making booleans.
-                variant = difference.lt_(0).add_(2 * pair)
-                winners = variant if winners is None else winners.lerp_(variant, larger.clone().gt_(best))
-            best = larger if best is None else best.clamp_min_(larger)
-        assert best is not None
-        return [best.to(products[0].dtype), *([] if winners is None else [winners.to(torch.uint8)])]
+                variants[0].lerp_(variants[pair], other.clone().gt_(best))
+            best.clamp_min_(other)
+        return [best.to(products[0].dtype), *(winners.to(torch.uint8) for winners in variants[:1])]
 
     def unfinish(self, grad_best: Tensor, winners: Tensor) -> Iterator[Tensor]:
         grad = at_least_float32(grad_best)

@@ -1,0 +1,3 @@
+from anyangle_cli import main
+
+main()

@@ -1,0 +1,125 @@
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import skimage.data
+import timm
+from PIL import Image
+from typer.testing import CliRunner
+
+from anyangle_cli import _demo, _images
+from anyangle_cli._app import app
+from anyangle_cli._images import read_image
+
+
+def answers(output):
+    """The table's two columns of answers."""
+    rows = [re.split(r"\s*[│|]\s*", line)[3:5] for line in output.splitlines() if "°" in line]
+    return [row[0] for row in rows], [row[1] for row in rows]
+
+
+def test_the_demo(tmp_path):
+    command = [sys.executable, "-X", "utf8", "-m", "anyangle_cli", "demo"]
+    output = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, encoding="utf-8").stdout
+    plain, ours = answers(output)
+    assert len(ours) == 16
+    assert "cat" in ours[0]
+    assert all(len(set(ours[first : first + 4])) == 1 < len(set(plain[first : first + 4])) for first in range(0, 16, 4))
+    assert "FRPC" in output
+    assert "SDropout" in output
+    assert float(re.search(r"([\d.]+)% of 360 held-out", output)[1]) > 80
+    with Image.open(tmp_path / "anyangle-demo.png") as picture:
+        assert picture.width == 1000
+
+
+@pytest.fixture
+def demo(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_demo, "train_on_digits", lambda: (timm.create_model("test_resnet"), 0.0, 0))
+    Image.fromarray(skimage.data.coffee()).save("coffee.png")
+    return lambda *arguments: CliRunner().invoke(app, ["demo", *arguments], env={"COLUMNS": "200"})
+
+
+def test_own_images_and_their_names_stay_text(demo, tmp_path):
+    name = "[red]$x^{$ é :cat:.JPG"
+    Image.fromarray(skimage.data.coffee()).save(name, "JPEG")
+    Image.new("L", (1, 50_000)).save("thin.png")
+    result = demo(name, "thin.png", "--out", "own.png")
+    assert result.exit_code == 0, result.output
+    assert name in result.output
+    assert answers(result.output)[1][0].startswith("espresso")
+    assert (tmp_path / "own.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.png"], "Cannot read missing.png as an image: No such file"),
+        (["esc\x1b[2J\n.png"], r"esc\x1b[2J\n.png"),
+        (["."], "Cannot read . as an image"),
+        (["text.png"], "Cannot read text.png"),
+        (["cut.png"], "truncated"),
+        (["float.tif"], "32-bit"),
+        (["coffee.png"] * 17, "at most 16"),
+        (["--out", "nowhere/out.png"], "folder that exists"),
+        (["--out", "out.txt"], ".png file"),
+        (["coffee.png", "--out", "./coffee.png"], "would overwrite"),
+    ],
+)
+def test_bad_input_gives_one_line(demo, tmp_path, arguments, message):
+    (tmp_path / "text.png").write_text("no image")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "coffee.png").read_bytes()[:9000])
+    Image.new("F", (8, 8)).save("float.tif")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    result = demo(*arguments)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert message in result.stderr
+    assert result.stderr.count("\n") == 1
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_an_oversized_image_is_refused(demo, monkeypatch):
+    monkeypatch.setattr(_images, "MOST_PIXELS", 1000)
+    assert "600×400 pixels, and the limit is 1,000" in demo("coffee.png").stderr
+
+
+def test_a_failed_download_gives_one_line(demo, monkeypatch):
+    def offline(*args, **kwargs):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    assert demo().stderr == "anyangle: Cannot download the weights of resnet18 from huggingface.co: no route\n"
+
+
+GREY = np.arange(240, dtype=np.uint8).reshape(12, 20)
+
+
+def turned_with_exif(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # A viewer turns it clockwise.
+    Image.fromarray(np.rot90(GREY)).save(path, exif=exif)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("grey.png", Image.fromarray(GREY).save),
+        ("palette.gif", Image.fromarray(GREY).convert("P").save),
+        ("alpha.png", Image.fromarray(GREY).convert("RGBA").save),
+        ("print.tif", Image.fromarray(GREY).convert("CMYK").save),
+        ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257).save),
+        ("deep.tif", Image.fromarray((GREY.astype(np.uint16) * 257).astype(">u2")).save),
+        ("phone.png", turned_with_exif),
+        ("phone.tif", turned_with_exif),
+    ],
+)
+def test_images_as_people_save_them(tmp_path, name, save):
+    save(tmp_path / name)
+    assert np.array_equal(read_image(tmp_path / name), np.stack([GREY] * 3, axis=2))
+
+
+def test_what_transparency_hides_stays_hidden(tmp_path):
+    Image.new("RGBA", (2, 2), (255, 0, 0, 0)).save(tmp_path / "clear.png")
+    assert read_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
