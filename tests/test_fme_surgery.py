@@ -162,10 +162,10 @@ class PoolsByFunction(nn.Module):
 class Gate(nn.Module):
     def __init__(self):
         super().__init__()
-        self.pool, self.fc = nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 8, 1)
+        self.pool, self.fc = nn.AdaptiveAvgPool2d(1), nn.Linear(8, 8)
 
     def forward(self, x):
-        return x * self.fc(self.pool(x)).sigmoid()
+        return x * self.fc(self.pool(x).flatten(1)).sigmoid()[:, :, None, None]
 
 
 @pytest.mark.parametrize(

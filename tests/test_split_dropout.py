@@ -128,7 +128,8 @@ def test_gradient_is_that_of_the_mean_branch_loss(loss, layers, p):
     assert logits.shape == (BATCH, CLASSES)
     actual = LOSSES[loss](logits, labels)
     by_grad = torch.autograd.grad(actual, list(model.parameters()), retain_graph=True)
-    actual.backward()
+    with torch.no_grad():
+        actual.backward()
     assert actual.item() == pytest.approx(value)
     assert_close(gradients(model), expected)
     assert_close(list(by_grad), list(expected.values()))

@@ -8,6 +8,7 @@ import json
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -116,6 +117,26 @@ def test_compile(mix):
         torch.manual_seed(1)
         network.train()(images).square().mean().sqrt().backward()
     assert_close(gradients(twin), gradients(model), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("mix", ["through", "frpc"])
+def test_export_with_a_dynamic_batch_and_tracing(mix):
+    model, example = convert_model(small_resnet(), *MIXES[mix]), torch.randn(2, 3, 40, 33)
+    program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    images = torch.randn(5, 3, 40, 33)
+    assert_close(program.module()(images), model(images), atol=1e-4, rtol=0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        traced = torch.jit.trace(model, images)
+    assert_close(traced(-images), model(-images), atol=1e-4, rtol=0)
+
+
+def test_moving_a_model_in_inference_mode_leaves_it_loadable():
+    model = convert_model(small_resnet(), *MIXES["all"])
+    with torch.inference_mode():
+        model.to("cpu")
+    with unchanged(model):
+        model.load_state_dict(model.state_dict())
 
 
 def test_a_kind_of_recipe_replaces_the_earlier_one():

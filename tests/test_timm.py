@@ -130,6 +130,16 @@ def test_features_only_is_equivariant(base, options):
         assert_close(turned[level], turn(maps[level]), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("base", "size"), [("resnet18", 65), ("test_efficientnet", 65), ("test_convnext", 64)])
+@torch.no_grad()
+def test_alignment_moves_nothing_where_the_views_agree(base, size):
+    model = create(base + "_fme", features_only=True)
+    unaligned = convert_model(copy.deepcopy(model), FME(align="none"))
+    symmetric, lopsided = torch.randn(1, 3, size, size + 32), torch.randn(1, 3, size + 7, size + 7)
+    assert_close(model(symmetric), unaligned(symmetric), atol=0, rtol=0)
+    assert not torch.allclose(model(lopsided)[-1], unaligned(lopsided)[-1], atol=1e-2)
+
+
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("base", FAMILIES)
 def test_training_with_split_dropout_and_checkpointing(base, suffix):

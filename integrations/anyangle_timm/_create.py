@@ -32,8 +32,6 @@ def create(
     request = Request.take_from(kwargs, presets or ())
     recipes = request.recipes()
     is_extractor = kwargs.get("features_only", False)
-    if is_extractor and request.split_dropout and not pretrained:
-        raise ValueError("split_dropout needs a head, and features_only=True builds none.")
 
     cfg = replace(resolve_pretrained_cfg(name, pretrained_cfg, pretrained_cfg_overlay), architecture=base)
     # timm would refuse our keys, so weights that may hold them come through here. Its own tags never do.
@@ -47,6 +45,8 @@ def create(
         request.check_against(saved)
     elif presets is None:
         raise RuntimeError(f"The config names a converted {base}, but the weights hold no record of a conversion.")
+    elif is_extractor and request.split_dropout:
+        raise ValueError("split_dropout needs a head, and features_only=True builds none.")
     additions = {key: weights.pop(key) for key in list(weights) if key.rpartition(".")[2].startswith(_ADDED_PREFIX)}
 
     source: dict[str, Any] = {"state_dict": weights, "source": None} if weights and pretrained else {}

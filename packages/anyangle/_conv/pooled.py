@@ -67,7 +67,8 @@ class PooledConv:
     def __call__(self, pixels: Tensor, weight: Tensor) -> Tensor:
         """Pool over the variants of `weight`, on pixels that are padded already."""
         bank = self.bank(weight).to(pixels.dtype)
-        if torch.is_grad_enabled() and (pixels.requires_grad or bank.requires_grad):
+        is_training = torch.is_grad_enabled() and (pixels.requires_grad or bank.requires_grad)
+        if is_training and not torch.jit.is_tracing():
             return _PoolVariants.apply(pixels, bank, self)[0]
         return self.pool(pixels, bank, find_winners=False)[0]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
@@ -100,7 +101,8 @@ def _mean(values: Sequence[Tensor]) -> Tensor:
 
 
 def _mean_of(leaf: Any) -> Any:
-    return _mean(branches_of(leaf)) if isinstance(leaf, Branches) else leaf
+    with torch.enable_grad():  # `backward` may be called under `no_grad`.
+        return _mean(branches_of(leaf)) if isinstance(leaf, Branches) else leaf
 
 
 @torch._disable_dynamo
@@ -115,6 +117,9 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     count = max(map(len, columns))
     if count == 1:  # The tensor came in something that is no list, tuple or dict.
         raise TypeError(f"Split dropout cannot follow its branches into {func}. Pass tensors in a list.")
+    if func is F.linear and args and all(len(column) == 1 for column in columns[1:]) and not _is_ragged(columns[0]):
+        # A wide layer's time goes into reading its weights and writing their gradient, so do that once.
+        return join([value.clone() for value in func(torch.stack(columns[0]), *args[1:], **kwargs)])
     target = _written_to(func, args, kwargs)
     if target is not None:
         place = next(index for index, leaf in enumerate(leaves) if leaf is target)

@@ -60,7 +60,9 @@ def map_problems(modules: Modules) -> dict[str, str]:
     is_flat: dict[str, bool] = {}  # For each Sequential, as far as we have come.
     for name, module in modules.items():
         parent = name.rpartition(".")[0]
-        flattens = isinstance(module, nn.Flatten) or (holds(module, nn.Linear) and not holds(module, nn.Conv2d))
+        # Elsewhere, a module of Linear layers may be a gate that returns a map.
+        is_dense = (is_container(module) or _hosts.is_in_head(name)) and holds(module, nn.Linear)
+        flattens = isinstance(module, nn.Flatten | nn.Linear) or (is_dense and not holds(module, nn.Conv2d))
         if flattens or is_global_pool(module) or is_flat.get(parent):
             problems.setdefault(name, f"it is a {type(module).__name__} that gives vectors")
         if name and is_plain_sequential(modules[parent]) and isinstance(module, nn.Flatten | nn.Linear):
@@ -116,6 +118,8 @@ def backbone_end(modules: Modules) -> End | None:
     layers = weight_layers(modules)
     convs = [name for name in layers if isinstance(modules[name], nn.Conv2d)]
     head = layers[layers.index(convs[-1]) + 1 :] if convs else []
+    if head and not is_within(head[-1], body := convs[-1].partition(".")[0]):
+        head = [name for name in head if not is_within(name, body)]  # Those are gates.
     if head and not is_timm and not holds(model, nn.MultiheadAttention):
         widths = [cast(nn.Linear, modules[name]).in_features for name in head]
         cells, remainder = divmod(widths[0], _last_width(modules))

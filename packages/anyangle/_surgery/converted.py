@@ -29,15 +29,16 @@ class Converted(Graft):
         device = _device_of(itertools.chain(module.parameters(), module.buffers()))
         module.register_buffer(RECORD_KEY, module._record().to_tensor(device))
         # timm saves the architecture's name, and rebuilds a plain model unless that leads back to us.
-        architecture = getattr(module, "pretrained_cfg", {}).get("architecture")
+        cfg = getattr(module, "pretrained_cfg", None)
+        architecture = cfg.get("architecture") if isinstance(cfg, dict) else None
         module._anyangle_architecture = architecture
         if architecture:
-            name_architecture(module, _hosts.SAVED_ARCHITECTURE.format(architecture))
+            _name_architecture(module, _hosts.SAVED_ARCHITECTURE.format(architecture))
 
     @staticmethod
     def detach(module: Any) -> None:
         if module._anyangle_architecture:
-            name_architecture(module, module._anyangle_architecture)
+            _name_architecture(module, module._anyangle_architecture)
         if remembered := getattr(module, "_model_args", None):
             module._model_args = {k: v for k, v in remembered.items() if not _hosts.matches(k, _hosts.TIMM_OPTIONS)}
         del module._anyangle_plans, module._anyangle_architecture, module.anyangle_record
@@ -48,9 +49,10 @@ class Converted(Graft):
         return Record(tuple(plan.recipe for plan in plans), rates)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        was_meta = self.anyangle_record.is_meta
         result = super()._apply(fn, *args, **kwargs)
-        # `to_empty` would leave any bytes in it.
-        self.anyangle_record = self._record().to_tensor(self.anyangle_record.device)
+        if was_meta:  # `to_empty` leaves any bytes in it.
+            self.anyangle_record = self._record().to_tensor(self.anyangle_record.device)
         return result
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -79,7 +81,7 @@ class Converted(Graft):
                     raise RuntimeError(f"The checkpoint is converted, but lacks {key!r}, its choice of filters.")
 
 
-def name_architecture(model: Any, name: str) -> None:
+def _name_architecture(model: Any, name: str) -> None:
     model.pretrained_cfg = model.default_cfg = {**model.pretrained_cfg, "architecture": name}
 
 

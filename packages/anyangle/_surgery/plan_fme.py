@@ -59,6 +59,9 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
         elif is_last and (exact := _promise(ensemble)):
             promise = f"{exact}, provided that the rest of the model pools the map globally"
 
+    if promise and (end is None or is_extractor):
+        promise += "; maps turn with the image"
+
     entries: dict[str, Entry]
     if end is None:
         entries, place = {"forward": Whole(ensemble)}, "whole model"
