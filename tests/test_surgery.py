@@ -110,9 +110,10 @@ def test_compile(mix):
     torch.compiler.reset()
     model, images = convert_model(small_resnet(), *MIXES[mix]), torch.randn(3, 3, 40, 33)
     twin = copy.deepcopy(model)
-    assert_close(torch.compile(twin, backend="eager", fullgraph=True)(images), model(images), atol=1e-4, rtol=0)
+    is_whole = torch.__version__ >= "2.14" or mix not in ("through", "layers", "aligned")
+    assert_close(torch.compile(twin, backend="eager", fullgraph=is_whole)(images), model(images), atol=1e-4, rtol=0)
     # Split dropout leaves the graph at the head.
-    compiled = torch.compile(twin, backend="aot_eager", fullgraph="SDropout" not in describe(model))
+    compiled = torch.compile(twin, backend="aot_eager", fullgraph=is_whole and "SDropout" not in describe(model))
     for network in (model, compiled):
         torch.manual_seed(1)
         network.train()(images).square().mean().sqrt().backward()

@@ -1,7 +1,6 @@
 """Pooling through the DFT along each cycle of taps."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from anyangle._conv.symmetries import fold
 from anyangle._tensors import Pair, at_least_float32
 
 
-@dataclass(frozen=True)
 class DftConv(PooledConv):
     """Mixes channels once for each term of the DFT, and once for the fixed taps.
 

@@ -29,7 +29,7 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.permute(0, 2, 3, 1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class PooledConv:
     """One convolution's geometry. A subclass says how the responses to all variants are computed.
 

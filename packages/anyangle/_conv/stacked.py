@@ -1,7 +1,6 @@
 """Pooling by convolving with every variant."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,6 @@ from anyangle._conv.pooled import PooledConv, channels_first
 from anyangle._tensors import Pair
 
 
-@dataclass(frozen=True)
 class StackedConv(PooledConv):
     """It wins where there are too few channels to pay for the transforms."""
 
