@@ -196,6 +196,16 @@ def test_an_unclear_end_lists_the_candidates():
     assert "provided that" in describe(model)
 
 
+@pytest.mark.parametrize(
+    ("name", "extra"), [("positions", nn.Parameter(torch.zeros(8, 4, 4))), ("reader", nn.LSTM(8, 8))]
+)
+def test_a_head_that_may_read_positions_is_not_taken_to_pool(name, extra):
+    model = PoolsByFunction(features=nn.Sequential(nn.Conv2d(3, 8, 3)))
+    setattr(model, name, extra)
+    with pytest.raises(ValueError, match="candidates are: 'features'"):
+        convert_model(model, FME())
+
+
 def test_what_only_a_run_can_show():
     class Twice(nn.Module):
         def __init__(self):
@@ -208,7 +218,7 @@ def test_what_only_a_run_can_show():
             return self.squash((self.pool(early) + self.pool(self.b(early))).flatten(1))
 
     for through, message in [
-        (None, "'b' convolves a map after it"),
+        (None, "'b' works on a map after it"),
         ("a", "more than once"),
         ("spare", "never called 'spare'"),
         ("squash", r"no spatial map.*\(4, 3\)"),

@@ -205,6 +205,7 @@ def test_what_a_training_loop_does_with_the_output():
     assert len(logits) == len(list(logits)) == logits.size(0) == BATCH
     assert set(logits.argmax(1).tolist()) <= set(range(CLASSES))
     assert logits.topk(2).indices.cpu().numpy().shape == (BATCH, 2)
+    assert len(logits.argmax(1).unique()) == len(set(logits.argmax(1).tolist()))
     assert torch.isfinite(loss)
     mean = torch.from_numpy(logits.detach().numpy())
     for kept in (pickle.loads(pickle.dumps(logits.detach())), copy.deepcopy(logits.detach())):
@@ -268,7 +269,7 @@ def test_code_that_cannot_follow_the_branches_is_an_error():
         Exp.apply(logits()).sum()
     with pytest.raises(RuntimeError, match="into a view"):
         torch.zeros(2).double()[0].add_(logits().sum())
-    kept = SplitDropout()(torch.ones(101))
+    kept = SplitDropout()(torch.ones(101, requires_grad=True))
     with pytest.raises(RuntimeError, match="size differs"):
         len(kept[kept > 0])
 

@@ -135,7 +135,8 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     if target is not None:
         _write_back(target, columns[place])
         return None if results[0] is None else target
-    if func in _ASKING_SIZE and any(result != results[0] for result in results):
+    # Metrics count labels, and the first branch serves them. A loss would get a wrong gradient.
+    if func in _ASKING_SIZE and columns[0][0].requires_grad and any(result != results[0] for result in results):
         raise RuntimeError(
             f"This tensor's size differs between the branches of split dropout ({results}). "
             "Count with a tensor operation, such as mask.sum(), or use mean()."

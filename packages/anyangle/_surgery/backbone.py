@@ -84,13 +84,15 @@ def stages(modules: Modules) -> list[str]:
     ]
 
 
+def sees_direction(layer: nn.Module) -> bool:
+    """Whether a layer can tell which way a map is turned."""
+    if isinstance(layer, nn.Conv2d):
+        return max(*layer.kernel_size, *layer.stride) > 1
+    return isinstance(layer, _POOLS) and not is_global_pool(layer)
+
+
 def has_direction_after(name: str, modules: Modules) -> bool:
-    """Whether a layer registered after this module can tell which way a map is turned."""
-    return any(
-        (isinstance(module, _POOLS) and not is_global_pool(module))
-        or (isinstance(module, nn.Conv2d) and max(*module.kernel_size, *module.stride) > 1)
-        for module in map(modules.__getitem__, _after(name, modules))
-    )
+    return any(sees_direction(modules[later]) for later in _after(name, modules))
 
 
 def backbone_end(modules: Modules) -> End | None:
@@ -129,12 +131,23 @@ def backbone_end(modules: Modules) -> End | None:
             return None if widths[0] in widths[1:] else End(_with_activation(head[0], modules))
         # It pools with a function. One child that holds every convolution is then the backbone.
         child, *others = {name.partition(".")[0] for name in convs}
-        if not remainder and not others and modules[child]._modules and not is_within(head[0], child):
+        if not remainder and not others and modules[child]._modules and _is_plain_head(child, modules):
             return End(child)
     raise ValueError(
         f"Cannot tell where the backbone of this {type(model).__name__} ends: it has no global pooling module. "
         "Name the last module that gives a spatial map, as in FME(through=...). "
         f"The candidates are: {listing(stages(modules))}."
+    )
+
+
+def _is_plain_head(backbone: str, modules: Modules) -> bool:
+    """Whether all else is torch's own layers for vectors, as against attention or recurrence over the cells."""
+    others = [module for name, module in modules.items() if name and not is_within(name, backbone)]
+    return (
+        not list(modules[""].parameters(recurse=False))
+        and any(isinstance(module, nn.Linear) for module in others)
+        and all(type(module).__module__.startswith("torch.nn.") for module in others)
+        and not any(isinstance(module, (nn.RNNBase, nn.Conv1d, nn.Embedding, *_POOLS)) for module in others)
     )
 
 

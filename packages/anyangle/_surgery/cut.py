@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from anyangle._surgery.backbone import sees_direction
 from anyangle._surgery.stand_ins import Step, call_rerouted
 
 
@@ -131,8 +132,8 @@ def _check_after_cut(cut: Cut, step: Step, args: tuple[Any, ...]) -> None:
         raise RuntimeError(f"through={cut.name!r} is ambiguous: the model calls it more than once.")
     if not cut.is_before or not args or not isinstance(args[0], Tensor) or args[0].ndim != 4:
         return
-    if args[0].shape[2] * args[0].shape[3] > 1 and any(isinstance(m, nn.Conv2d) for m in step.module.modules()):
+    if args[0].shape[2] * args[0].shape[3] > 1 and any(map(sees_direction, step.module.modules())):
         raise RuntimeError(
-            f"The backbone seemed to end at the pool {cut.name!r}, but {step.name!r} convolves a map after it, "
+            f"The backbone seemed to end at the pool {cut.name!r}, but {step.name!r} works on a map after it, "
             "so the model would not be invariant. Name the backbone's last module in FME(through=...)."
         )
