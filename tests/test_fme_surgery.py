@@ -235,6 +235,16 @@ def test_an_input_of_the_wrong_rank(recipe):
     assert model(torch.randn(0, 3, 32, 32)).shape == (0, 5)
 
 
+def test_a_users_layer_inside_a_timm_model_may_view_its_map():
+    class Viewing(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1).softmax(1).view_as(x)
+
+    model = small_resnet()
+    model.layer3.append(Viewing())
+    assert turn_error(convert_model(model, FME()), torch.randn(2, 3, 40, 56)) < 1e-5
+
+
 def test_threads_share_a_model():
     model = convert_model(small_resnet(), FME(through="layer3"))
     inputs = [torch.randn(1, 3, 32 + size, 48) for size in range(16)]

@@ -88,6 +88,7 @@ def test_fme_names_are_invariant_on_every_path(base):
     with torch.no_grad():
         features = model.forward_features(images)
         assert_close(features, reference.ensemble(plain.forward_features, images), atol=1e-4, rtol=1e-4)
+        assert features.is_contiguous()
         assert_close(model.forward_head(features), model(images))
         assert turn_error(model.forward_head, features * 2) < 1e-4
         last, maps = model.forward_intermediates(images)

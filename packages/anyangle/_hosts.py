@@ -8,6 +8,9 @@ from torch import nn
 TIMM = ("timm.*", "anyangle_timm.*")
 TORCHVISION = ("torchvision.models.*",)
 
+ANY_LAYOUT = (*TIMM, "torch.nn.*")
+"""Where modules come from that run on channels-last tensors. Other code may `view` its maps."""
+
 FEATURE_EXTRACTORS = ("timm.models._features*.Feature*Net", "timm.*Features")
 """What `features_only=True` builds. None of them calls `forward_features`."""
 

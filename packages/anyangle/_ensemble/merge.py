@@ -28,6 +28,8 @@ class Ensemble:
     views: tuple[View, ...]
     reduce: str
     align: str
+    takes_any_layout: bool = False
+    """Whether the network is known to run on channels-last tensors, which is much faster on a CPU."""
 
     def __call__(self, network: Callable[[Tensor], Any], images: Tensor, owner: nn.Module) -> Any:
         """Merge what `network` gives for each view: maps or vectors, in any nest of lists and dicts.
@@ -38,9 +40,13 @@ class Ensemble:
         count = images.shape[0]
         merges: list[Any] = []
         for views, batch in self._batches(images, owner):
+            if self.takes_any_layout and batch.is_cpu:
+                batch = batch.contiguous(memory_format=torch.channels_last)
+            else:
+                batch = in_layout_of(batch, images)
             tracer = GridTracer(size_of(batch))
             with contextlib.nullcontext() if self.align == "none" else tracer:
-                outputs, structure = tree_flatten(network(in_layout_of(batch, images)))
+                outputs, structure = tree_flatten(network(batch))
             tracer.padded = []
             if not merges:
                 merges = [_Merge(self, images) if isinstance(leaf, Tensor) else leaf for leaf in outputs]
@@ -115,7 +121,7 @@ class _Merge:
 
     def __init__(self, ensemble: Ensemble, images: Tensor) -> None:
         self.ensemble = ensemble
-        self.image_size = size_of(images)
+        self.images = images
         self.target: Grid | None = None
         self.total: Tensor | None = None
         self.count: Tensor | int = 0
@@ -126,7 +132,7 @@ class _Merge:
         if grid is not None:
             if self.target is None:  # The first view is the identity.
                 self.target = grid if self.ensemble.align == "host" else centred(grid)
-            output, seen = reverse_view(view, output, grid, self.target, self.image_size)
+            output, seen = reverse_view(view, output, grid, self.target, size_of(self.images))
         if self.total is not None and output.shape != self.total.shape:
             raise ValueError(
                 f"The reversed views differ in shape: {tuple(output.shape)} and {tuple(self.total.shape)}."
@@ -143,4 +149,5 @@ class _Merge:
 
     def result(self) -> Tensor:
         assert self.total is not None
-        return self.total if self.ensemble.reduce == "max" else (self.total / self.count).to(self.dtype)
+        merged = self.total if self.ensemble.reduce == "max" else (self.total / self.count).to(self.dtype)
+        return in_layout_of(merged, self.images) if merged.ndim == 4 else merged

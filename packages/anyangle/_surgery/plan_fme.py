@@ -1,5 +1,7 @@
 """Where `FME` puts its ensembles."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from anyangle import _hosts
@@ -41,6 +43,8 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
     is_extractor = _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS)
     views = views_name(recipe.views)
     ensemble = build_ensemble(views, recipe.reduce, recipe.align, auto="centre" if is_extractor else "none")
+    if all(_hosts.matches(type(module).__module__, _hosts.ANY_LAYOUT) for module in modules.values()):
+        ensemble = replace(ensemble, takes_any_layout=True)
     detail = f"{len(ensemble.views)} views ({views}), {ensemble.reduce}, align={ensemble.align}"
 
     if recipe.layers is not None:
