@@ -30,7 +30,7 @@ def create(
         presets: The recipes that `name` stands for. None if only the checkpoint's record knows them.
     """
     request = Request.take_from(kwargs, presets or ())
-    recipes = request.recipes()
+    recipes = request.recipes()  # Before any download, so that a bad option fails at once.
     is_extractor = kwargs.get("features_only", False)
 
     cfg = replace(resolve_pretrained_cfg(name, pretrained_cfg, pretrained_cfg_overlay), architecture=base)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from anyangle import FME, FRPC, Recipe, SDropout
+from anyangle._recipes import kind_of
 
 _PREFIXES: dict[str, type[Recipe]] = {"fme_": FME, "frpc_": FRPC}
 _TEXT_OPTIONS = ("reduce", "through", "align", "select")
@@ -37,7 +38,7 @@ class Request:
 
     def check_against(self, saved: Sequence[Recipe]) -> None:
         """A checkpoint supplies the options that were left out, and must agree with those that were given."""
-        absent = [preset for preset in self.presets if not any(_kind(recipe) is _kind(preset) for recipe in saved)]
+        absent = [preset for preset in self.presets if not any(kind_of(recipe) is kind_of(preset) for recipe in saved)]
         asked = self._applied_to([*saved, *absent])
         if sorted(map(_options_of, asked)) != sorted(map(_options_of, saved)):
             raise RuntimeError(
@@ -46,7 +47,7 @@ class Request:
             )
 
     def _applied_to(self, recipes: Sequence[Recipe]) -> list[Recipe]:
-        by_kind = {_kind(recipe): recipe for recipe in recipes}
+        by_kind = {kind_of(recipe): recipe for recipe in recipes}
         for kind, options in self.options.items():
             start = by_kind.get(kind, kind()).to_dict()
             if options.get("flip"):
@@ -57,10 +58,6 @@ class Request:
         elif self.split_dropout is not None:
             by_kind.pop(SDropout, None)
         return list(by_kind.values())
-
-
-def _kind(recipe: Recipe) -> type[Recipe]:
-    return FRPC if isinstance(recipe, FRPC) else type(recipe)
 
 
 def _options_of(recipe: Recipe) -> str:
