@@ -2,11 +2,12 @@
 
 import ast
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from anyangle import FME, FRPC, Recipe, SDropout
 from anyangle._recipes import kind_of
+from anyangle._surgery.record import differences
 
 _PREFIXES: dict[str, type[Recipe]] = {"fme_": FME, "frpc_": FRPC}
 _TEXT_OPTIONS = ("reduce", "through", "align", "select")
@@ -40,7 +41,7 @@ class Request:
         """A checkpoint supplies the options that were left out, and must agree with those that were given."""
         absent = [preset for preset in self.presets if not any(kind_of(recipe) is kind_of(preset) for recipe in saved)]
         asked = self._applied_to([*saved, *absent])
-        if sorted(map(_options_of, asked)) != sorted(map(_options_of, saved)):
+        if differences(saved, asked):
             raise RuntimeError(
                 f"The checkpoint was saved with {list(saved)}, but the name and its options ask for {asked}. "
                 "Load it as it was saved, and then change it with convert_model."
@@ -58,10 +59,6 @@ class Request:
         elif self.split_dropout is not None:
             by_kind.pop(SDropout, None)
         return list(by_kind.values())
-
-
-def _options_of(recipe: Recipe) -> str:
-    return repr(asdict(recipe))
 
 
 def _from_text(option: str, value: Any) -> Any:

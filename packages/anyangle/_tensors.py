@@ -25,6 +25,11 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def is_traced() -> bool:
+    """Whether a graph is being recorded, which would fix any choice made from the input's size."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 class Redirect(TorchFunctionMode):
     """Within this context, calls of one torch function go to a replacement.
 

@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from anyangle._checks import check_choice, check_images
 from anyangle._conv.dft import DftConv
 from anyangle._conv.filters import FilterChoice, Share, shares_of
-from anyangle._conv.pooled import PooledConv
+from anyangle._conv.pooled import PooledConv, channels_first, channels_last
 from anyangle._conv.stacked import StackedConv
 from anyangle._conv.symmetries import SYMMETRIES, Symmetry
 from anyangle._tensors import in_layout_of, pair
@@ -93,7 +93,7 @@ def pooled_conv2d(
     above, left = pair(padding)
     _check_input(input, weight, groups, (above, left), dilation)
     dtype = _compute_dtype(input)
-    pixels = F.pad(input.to(dtype).permute(0, 2, 3, 1), (0, 0, left, left, above, above)).contiguous()
+    pixels = F.pad(channels_last(input.to(dtype)), (0, 0, left, left, above, above)).contiguous()
 
     filters = len(weight)
     order = (kinds.long() * filters + torch.arange(filters, device=kinds.device)).argsort()
@@ -110,8 +110,8 @@ def pooled_conv2d(
             channels = torch.arange(pixels.shape[3], device=read.device).view(groups, -1)[read].flatten()
             part_pixels = _select_channels(pixels, channels)
         if symmetry is None:
-            plain = F.conv2d(part_pixels.permute(0, 3, 1, 2), part_weight, None, stride, 0, dilation, share.groups)
-            parts.append(plain.permute(0, 2, 3, 1))
+            plain = F.conv2d(channels_first(part_pixels), part_weight, None, stride, 0, dilation, share.groups)
+            parts.append(channels_last(plain))
         else:
             path = _faster_path(symmetry, weight.shape[1], share.filters // share.groups, share.groups)
             parts.append(path(symmetry, size, stride, dilation, share.groups)(part_pixels, part_weight))
@@ -119,7 +119,7 @@ def pooled_conv2d(
     output = parts[0] if len(parts) == 1 else _select_channels(torch.cat(parts, dim=3), order.argsort())
     if bias is not None:
         output = output + bias.to(dtype)
-    return in_layout_of(output.permute(0, 3, 1, 2), input)
+    return in_layout_of(channels_first(output), input)
 
 
 def _select_channels(pixels: Tensor, channels: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyangle._conv.symmetries import Symmetry
-from anyangle._tensors import Pair, at_least_float32
+from anyangle._tensors import Pair, at_least_float32, is_traced
 
 # Elements in all the terms of a tile. On a CPU, larger ones leave the cache and fault in fresh pages.
 _CPU_TILE = 6 << 20
@@ -94,7 +94,7 @@ class PooledConv:
     def tiles(self, pixels: Tensor, bank: Tensor) -> Iterator[tuple[Index, Index]]:
         """Indices into the input and the output, in the output's order: whole images, or bands of one."""
         everything = (slice(None),)
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or pixels.numel() == 0:
+        if is_traced() or pixels.numel() == 0:
             yield everything, everything
             return
         rows, columns = self.output_size(pixels)

@@ -14,7 +14,7 @@ from anyangle._checks import check_images
 from anyangle._ensemble.grids import Grid, GridTracer, centred, size_of
 from anyangle._ensemble.views import View
 from anyangle._ensemble.warp import apply_view, reverse_view
-from anyangle._tensors import at_least_float32, in_layout_of
+from anyangle._tensors import at_least_float32, in_layout_of, is_traced
 
 REDUCTIONS = ("max", "mean")
 ALIGNMENTS = ("auto", "none", "centre", "host")
@@ -68,8 +68,7 @@ class Ensemble:
         return self(lambda batch: call_on_views(method, batch, images, args, kwargs), images, owner)
 
     def _batches(self, images: Tensor, owner: nn.Module) -> Iterator[tuple[list[View], Tensor]]:
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if not is_traced and self._may_split(images, owner):
+        if not is_traced() and self._may_split(images, owner):
             for view in self.views:
                 yield [view], torch.cat([apply_view(view, images)])  # A copy: hosts may work in place.
             return
