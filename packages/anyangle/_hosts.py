@@ -7,9 +7,13 @@ from torch import nn
 
 TIMM = ("timm.*", "anyangle_timm.*")
 TORCHVISION = ("torchvision.models.*",)
+DETECTRON2 = ("detectron2.*",)
 
-ANY_LAYOUT = (*TIMM, "torch.nn.*")
+ANY_LAYOUT = (*TIMM, *DETECTRON2, "torch.nn.*")
 """Where modules come from that run on channels-last tensors. Other code may `view` its maps."""
+
+DETECTION_BACKBONES = ("detectron2.modeling.backbone.backbone.Backbone",)
+"""Their batches are padded at the bottom and right, and the heads after them expect the plain model's grid."""
 
 FEATURE_EXTRACTORS = ("timm.models._features*.Feature*Net", "timm.*Features")
 """What `features_only=True` builds. None of them calls `forward_features`."""

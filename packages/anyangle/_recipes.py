@@ -60,7 +60,7 @@ class FME(Recipe):
         through: The module after which the ensemble ends. By default it covers the whole backbone.
         layers: Instead, modules or patterns that each get an ensemble of their own.
         align: Where cells sit: `"none"`, `"centre"` or `"host"`. `"auto"` is `"centre"` for timm's
-            `features_only` models, and otherwise `"none"`.
+            `features_only` models, `"host"` for Detectron2's backbones, and otherwise `"none"`.
     """
 
     views: str | Sequence[str] = "c4"

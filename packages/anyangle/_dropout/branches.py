@@ -52,7 +52,7 @@ class Branches(Tensor):
         return _dispatch(func, args, kwargs or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return _mean_of(self).__deepcopy__(memo)
+        return mean_of(self).__deepcopy__(memo)
 
 
 def join(values: Sequence[Tensor]) -> Tensor:
@@ -100,7 +100,7 @@ def _mean(values: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(values)).mean(0)
 
 
-def _mean_of(leaf: Any) -> Any:
+def mean_of(leaf: Any) -> Any:
     with torch.enable_grad():  # `backward` may be called under `no_grad`.
         return _mean(branches_of(leaf)) if isinstance(leaf, Branches) else leaf
 
@@ -110,7 +110,7 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     if func is torch.autograd.grad:
         return _grad(*args, **kwargs)
     if func in _LEAVING:
-        return func(*tree_map(_mean_of, args), **tree_map(_mean_of, kwargs))
+        return func(*tree_map(mean_of, args), **tree_map(mean_of, kwargs))
 
     leaves, structure = tree_flatten((args, kwargs))
     columns = [branches_of(leaf) if isinstance(leaf, Branches) else (leaf,) for leaf in leaves]
@@ -180,7 +180,7 @@ def _grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Tensor 
     groups = [branches_of(tensor) for tensor in inputs]
     flat = [value for group in groups for value in group]
     grads = iter(
-        torch.autograd.grad(tree_map(_mean_of, outputs), flat, *tree_map(_mean_of, args), **tree_map(_mean_of, kwargs))
+        torch.autograd.grad(tree_map(mean_of, outputs), flat, *tree_map(mean_of, args), **tree_map(mean_of, kwargs))
     )
     parts = [[grad for grad in (next(grads) for _ in group) if grad is not None] for group in groups]
     return tuple(sum(part[1:], part[0]) if part else None for part in parts)

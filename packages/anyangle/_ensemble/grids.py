@@ -23,6 +23,12 @@ class Axis(NamedTuple):
     def reversed(self) -> "Axis":
         return Axis(self.cells, self.stride, -self.shift)
 
+    def cells_before(self, other: "Axis") -> int | None:
+        """Where `other` starts, if its cells are a run of these."""
+        start = (other.shift - self.shift) / self.stride + (self.cells - other.cells) / 2
+        is_run = other.stride == self.stride and start == int(start) and 0 <= start <= self.cells - other.cells
+        return int(start) if is_run else None
+
     def after_window(self, cells: int, reach: int, stride: int, padding: int) -> "Axis":
         """The axis after a layer whose windows span `reach` cells and start `padding` before the first."""
         middle = (reach - 1) / 2 - padding + stride * (cells - 1) / 2
@@ -31,6 +37,16 @@ class Axis(NamedTuple):
 
 Grid = tuple[Axis, Axis]
 """Rows, then columns."""
+
+
+class Lattice(NamedTuple):
+    """The sizes stride·k + remainder, at which a network's cells lie alike from both ends."""
+
+    stride: int
+    remainder: int
+
+    def padding(self, size: int) -> int:
+        return (self.remainder - size) % self.stride
 
 
 def size_of(tensor: Tensor) -> Pair:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from anyangle._checks import check_images
-from anyangle._ensemble.grids import Grid, GridTracer, centred, size_of
+from anyangle._ensemble.grids import Grid, GridTracer, Lattice, centred, size_of
 from anyangle._ensemble.views import View
-from anyangle._ensemble.warp import apply_view, reverse_view
+from anyangle._ensemble.warp import apply_view, padding_for, reverse_view
 from anyangle._tensors import at_least_float32, in_layout_of, is_traced
 
 REDUCTIONS = ("max", "mean")
@@ -30,6 +30,8 @@ class Ensemble:
     align: str
     takes_any_layout: bool = False
     """Whether the network is known to run on channels-last tensors, which is much faster on a CPU."""
+    lattice: Lattice | None = None
+    """The sizes that views are padded to, where the images may come padded at the bottom and right."""
 
     def __call__(self, network: Callable[[Tensor], Any], images: Tensor, owner: nn.Module) -> Any:
         """Merge what `network` gives for each view: maps or vectors, in any nest of lists and dicts.
@@ -70,11 +72,11 @@ class Ensemble:
     def _batches(self, images: Tensor, owner: nn.Module) -> Iterator[tuple[list[View], Tensor]]:
         if not is_traced() and self._may_split(images, owner):
             for view in self.views:
-                yield [view], torch.cat([apply_view(view, images)])  # A copy: hosts may work in place.
+                yield [view], torch.cat([self._apply(view, images)])  # A copy: hosts may work in place.
             return
         groups: list[tuple[list[View], list[Tensor]]] = []
         for view in self.views:
-            turned = apply_view(view, images)
+            turned = self._apply(view, images)
             for views, tensors in groups:
                 if tensors[0].shape[1:] == turned.shape[1:]:
                     views.append(view)
@@ -84,6 +86,9 @@ class Ensemble:
                 groups.append(([view], [turned]))
         for views, tensors in groups:
             yield views, torch.cat(tensors)
+
+    def _apply(self, view: View, images: Tensor) -> Tensor:
+        return apply_view(view, images, padding_for(view, size_of(images), self.lattice))
 
     def _may_split(self, images: Tensor, owner: nn.Module) -> bool:
         if len(self.views) * images.shape[0] * math.prod(size_of(images)) <= _MOST_STACKED_PIXELS:
@@ -131,7 +136,9 @@ class _Merge:
         if grid is not None:
             if self.target is None:  # The first view is the identity.
                 self.target = grid if self.ensemble.align == "host" else centred(grid)
-            output, seen = reverse_view(view, output, grid, self.target, size_of(self.images))
+            size = size_of(self.images)
+            padding = padding_for(view, size, self.ensemble.lattice)
+            output, seen = reverse_view(view, output, grid, self.target, size, padding)
         if self.total is not None and output.shape != self.total.shape:
             raise ValueError(
                 f"The reversed views differ in shape: {tuple(output.shape)} and {tuple(self.total.shape)}."

@@ -110,10 +110,10 @@ def parse_views(name: str) -> tuple[View, ...]:
     if not all(1 / LARGEST_SCALE <= view.scale <= LARGEST_SCALE for view in views):
         raise ValueError(f"The scales in {name!r} must lie from 1/{LARGEST_SCALE} to {LARGEST_SCALE}.")
     angles = [Fraction(360 * step, order) for step in range(order)]
-    return tuple(_turned(view, mirror, angle) for view in views for mirror in mirrors for angle in angles)
+    return tuple(turned(view, mirror, angle) for view in views for mirror in mirrors for angle in angles)
 
 
-def _turned(view: View, mirror: bool, angle: Fraction) -> View:
+def turned(view: View, mirror: bool, angle: Fraction | float) -> View:
     # The nearest quarter turn keeps the most of a non-square image on its canvas.
     turns = math.ceil((angle - 45) / 90)
     return replace(view, mirror=mirror, turns=turns % 4, tilt=float(angle - 90 * turns))

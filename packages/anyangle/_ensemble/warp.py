@@ -10,12 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyangle._ensemble.grids import Axis, Grid, centred, size_of, spanning
+from anyangle._ensemble.grids import Axis, Grid, Lattice, centred, size_of, spanning
 from anyangle._ensemble.views import ADJUSTMENTS, View, registered_pair
 from anyangle._tensors import Pair, at_least_float32
 
 
-def apply_view(view: View, images: Tensor) -> Tensor:
+def padding_for(view: View, image_size: Pair, lattice: Lattice | None) -> Pair:
+    """The rows and columns to add at the bottom and right, on the axes that the view reads from the far end.
+
+    Its cells then fall on the same pixels however far the image was padded before.
+    """
+    if lattice is None or view.tilt or view.scale != 1 or any(registered_pair(name)[1] for name in view.registered):
+        return 0, 0
+    reverses_rows, reverses_columns = view.turns in (2, 3), (view.turns in (1, 2)) != view.mirror
+    return reverses_rows * lattice.padding(image_size[0]), reverses_columns * lattice.padding(image_size[1])
+
+
+def apply_view(view: View, images: Tensor, padding: Pair = (0, 0)) -> Tensor:
+    if padding != (0, 0):
+        images = F.pad(images, (0, padding[1], 0, padding[0]))
     if view.mirror:
         images = images.flip(3)
     if view.turns:
@@ -35,7 +48,7 @@ def apply_view(view: View, images: Tensor) -> Tensor:
 
 
 def reverse_view(
-    view: View, maps: Tensor, source: Grid, target: Grid, image_size: Pair
+    view: View, maps: Tensor, source: Grid, target: Grid, image_size: Pair, padding: Pair = (0, 0)
 ) -> tuple[Tensor, Tensor | None]:
     """Bring a view's maps back to the image's frame.
 
@@ -43,22 +56,29 @@ def reverse_view(
         source: Where the cells of `maps` sit on the view.
         target: Where the result's cells are to sit on the image.
         image_size: The size of the image itself, before the view.
+        padding: What `apply_view` added to it.
 
     Returns:
         The maps, and which of their cells the view saw, or None if it saw them all.
     """
-    size = (image_size[1], image_size[0]) if view.turns % 2 else image_size
+    height, width = image_size[0] + padding[0], image_size[1] + padding[1]
+    size = (width, height) if view.turns % 2 else (height, width)
     scaled = _scaled(size, view)
-    target = _turned(target, view)
+    down, across = (Axis(axis.cells, axis.stride, axis.shift - padding[i] / 2) for i, axis in enumerate(target))
+    target = _turned((down, across), view)
     for name in reversed(view.registered):
         reverse = registered_pair(name)[1]
         if reverse is not None:
             # A user's reverse knows nothing of grids, so it gets a symmetric one.
             if source != centred(source):
-                maps = _sample(maps, source, *_positions(centred(source), 0.0, maps))
+                maps = resample(maps, source, centred(source))
             maps = reverse(maps)
             source = centred(target) if view.scale == 1 else spanning(size_of(maps), scaled)
-    if view.scale == 1 and size_of(maps) != (target[0].cells, target[1].cells):
+    if padding != (0, 0):
+        top, left = source[0].cells_before(target[0]), source[1].cells_before(target[1])
+        if top is not None and left is not None:
+            maps, source = maps.narrow(2, top, target[0].cells).narrow(3, left, target[1].cells), target
+    elif view.scale == 1 and size_of(maps) != (target[0].cells, target[1].cells):
         raise ValueError(
             f"The reversed views differ in shape: one gave {tuple(maps.shape[1:])} where "
             f"{target[0].cells}×{target[1].cells} cells were due. The ensemble needs maps of shape "
@@ -72,6 +92,10 @@ def reverse_view(
             seen = _unturn(view, ((rows.abs() <= size[0] / 2) & (columns.abs() <= size[1] / 2))[None, None])
         maps = _sample(maps, source, rows * (scaled[0] / size[0]), columns * (scaled[1] / size[1]))
     return _unturn(view, maps), seen
+
+
+def resample(maps: Tensor, source: Grid, target: Grid) -> Tensor:
+    return _sample(maps, source, *_positions(target, 0.0, maps))
 
 
 def _unturn(view: View, maps: Tensor) -> Tensor:

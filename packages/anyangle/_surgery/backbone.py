@@ -36,6 +36,12 @@ def is_timm_classifier(model: nn.Module) -> bool:
     )
 
 
+def bottom_up_networks(modules: Modules) -> list[str]:
+    """Detectron2's backbones that hold no other, as an FPN does."""
+    names = [name for name, module in modules.items() if _hosts.is_a(module, _hosts.DETECTION_BACKBONES)]
+    return [name for name in names if not any(other != name and is_within(other, name) for other in names)]
+
+
 def _after(name: str, modules: Modules) -> list[str]:
     names = list(modules)
     return [later for later in names[names.index(name) :] if not is_within(later, name)]
@@ -101,7 +107,7 @@ def backbone_end(modules: Modules) -> End | None:
     for host, name in _hosts.ENSEMBLE_ENDS.items():
         if _hosts.is_a(model, [host]) and name in modules:
             return End(name)
-    if _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS):
+    if _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS + _hosts.DETECTION_BACKBONES):
         return None
     is_timm = _hosts.is_a(model, _hosts.TIMM)
     is_convolutional = not is_timm and holds(model, nn.Conv2d) and not holds(model, nn.Linear)

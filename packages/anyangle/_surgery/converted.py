@@ -18,6 +18,8 @@ from anyangle._surgery.structure import qualified
 Plans = dict[type[Recipe], Plan]
 """One for each kind of recipe."""
 
+_FIXED_LENGTH = 16384
+
 
 class Converted(Graft):
     anyangle_record: Tensor
@@ -27,7 +29,7 @@ class Converted(Graft):
     def attach(module: Any, settings: Plans) -> None:
         module._anyangle_plans = settings
         device = _device_of(itertools.chain(module.parameters(), module.buffers()))
-        module.register_buffer(RECORD_KEY, module._record().to_tensor(device))
+        module.register_buffer(RECORD_KEY, module._record_on(device))
         # timm saves the architecture's name, and rebuilds a plain model unless that leads back to us.
         cfg = getattr(module, "pretrained_cfg", None)
         architecture = cfg.get("architecture") if isinstance(cfg, dict) else None
@@ -48,11 +50,15 @@ class Converted(Graft):
         rates = {name: rate for plan in plans for name, rate in plan.rates.items()}
         return Record(tuple(plan.recipe for plan in plans), rates)
 
+    def _record_on(self, device: torch.device) -> Tensor:
+        # Detectron2's checkpointer drops a key whose shape differs, and a record that disagrees must reach us.
+        return self._record().to_tensor(device, _FIXED_LENGTH if _hosts.is_a(self, _hosts.DETECTRON2) else 0)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         was_meta = self.anyangle_record.is_meta
         result = super()._apply(fn, *args, **kwargs)
         if was_meta:  # `to_empty` leaves any bytes in it.
-            self.anyangle_record = self._record().to_tensor(self.anyangle_record.device)
+            self.anyangle_record = self._record_on(self.anyangle_record.device)
         return result
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -68,7 +74,7 @@ class Converted(Graft):
         # With assign=True this becomes the buffer, so it goes where the weights will be.
         is_meta = self.anyangle_record.is_meta
         device = _device_of(state_dict.values()) if is_meta else self.anyangle_record.device
-        state_dict[key] = self._record().to_tensor(device)
+        state_dict[key] = self._record_on(device)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _check_layers(self, state_dict: Mapping[str, Any], prefix: str) -> None:

@@ -1,11 +1,13 @@
 """Where `FME` puts its ensembles."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from anyangle import _hosts
 from anyangle._checks import listing, suggestion
+from anyangle._ensemble.grids import Lattice
 from anyangle._ensemble.layer import build_ensemble
 from anyangle._ensemble.merge import Ensemble
 from anyangle._ensemble.views import exact_turn, views_name
@@ -34,15 +36,25 @@ from anyangle._surgery.structure import (
     qualified,
     select,
 )
+from anyangle._tensors import pair
 
 
 def plan_fme(modules: Modules, recipe: FME) -> Plan:
     model = modules[""]
     if getattr(model, "output_fmt", "NCHW") != "NCHW":
         raise ValueError(f"FME needs channels-first maps, and this {type(model).__name__} gives {model.output_fmt}.")
-    is_extractor = _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS)
+    if recipe.layers is None and (inner := [name for name in backbone.bottom_up_networks(modules) if name]):
+        raise ValueError(
+            f"In Detectron2, FME goes around the bottom-up network, here {listing(inner)}. "
+            "Call anyangle_detectron2.convert_detector on this model instead."
+        )
+    is_detection = _hosts.is_a(model, _hosts.DETECTION_BACKBONES)
+    is_extractor = is_detection or _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS)
     views = views_name(recipe.views)
-    ensemble = build_ensemble(views, recipe.reduce, recipe.align, auto="centre" if is_extractor else "none")
+    auto = "host" if is_detection else "centre" if is_extractor else "none"
+    ensemble = build_ensemble(views, recipe.reduce, recipe.align, auto)
+    if is_detection and ensemble.align == "host":
+        ensemble = replace(ensemble, lattice=_lattice(model))
     if all(_hosts.matches(type(module).__module__, _hosts.ANY_LAYOUT) for module in modules.values()):
         ensemble = replace(ensemble, takes_any_layout=True)
     detail = f"{len(ensemble.views)} views ({views}), {ensemble.reduce}, align={ensemble.align}"
@@ -77,6 +89,20 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
         else:
             entries = {"forward": UpTo(ensemble, cut, returns_maps=is_extractor)}
     return Plan(recipe, _edits("", model, entries), [(place, detail)], promise)
+
+
+def _lattice(network: Any) -> Lattice:
+    """Odd kernels lie alike from both ends at sizes stride·k + 1. Networks of patches ask for multiples."""
+    if network.size_divisibility > 1:
+        return Lattice(network.size_divisibility, 0)
+    return Lattice(max(shape.stride for shape in network.output_shape().values()), 1)
+
+
+def _for_stage(ensemble: Ensemble, stage: nn.Module) -> Ensemble:
+    if ensemble.lattice is None:
+        return ensemble
+    stride = max(max(pair(getattr(layer, "stride", None) or 1)) for layer in stage.modules())
+    return replace(ensemble, lattice=Lattice(stride, ensemble.lattice.remainder))
 
 
 def _timm_entries(ensemble: Ensemble, cut: Cut) -> dict[str, Entry]:
@@ -152,7 +178,9 @@ def _stages_named(modules: Modules, recipe: FME) -> list[str]:
 
 
 def _around_stages(modules: Modules, names: list[str], ensemble: Ensemble) -> list[Edit]:
-    edits = [edit for name in names for edit in _edits(name, modules[name], {"forward": Whole(ensemble)})]
+    edits = []
+    for name in names:
+        edits += _edits(name, modules[name], {"forward": Whole(_for_stage(ensemble, modules[name]))})
     walkable = frozenset(name for name in names if is_plain_sequential(modules[name]))
     if walkable:
         guard = CallsStagesWhole(walkable, frozenset(above for name in walkable for above in ancestors(name)))

@@ -22,13 +22,14 @@ class Record:
     recipes: tuple[Recipe, ...]
     rates: Mapping[str, float]
 
-    def to_tensor(self, device: torch.device) -> Tensor:
+    def to_tensor(self, device: torch.device, length: int = 0) -> Tensor:
+        """Spaces fill it up to `length` bytes."""
         data = {
             "format": FORMAT,
             "recipes": [recipe.to_dict() for recipe in self.recipes],
             "rates": self.rates,
         }
-        return torch.tensor(list(json.dumps(data).encode()), dtype=torch.uint8, device=device)
+        return torch.tensor(list(json.dumps(data).ljust(length).encode()), dtype=torch.uint8, device=device)
 
     @staticmethod
     def from_tensor(tensor: Tensor) -> "Record":

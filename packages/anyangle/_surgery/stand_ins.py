@@ -55,6 +55,16 @@ def _copy(module: nn.Module, changes: dict[str, Any]) -> nn.Module:
     return twin
 
 
+def _relisted(module: nn.Module, stand_ins: dict[str, nn.Module]) -> dict[str, Any]:
+    """Hosts also keep their children in plain lists, and run those."""
+    twins = {child: stand_ins[key] for key, child in module._modules.items()}
+    return {
+        attribute: type(value)([twins.get(item, item) for item in value])
+        for attribute, value in module.__dict__.items()
+        if type(value) in (list, tuple) and value and all(isinstance(item, nn.Module) for item in value)
+    }
+
+
 def call_rerouted(
     model: nn.Module,
     method: str,
@@ -86,6 +96,8 @@ def call_rerouted(
                 key: None if child is None else stand_in(qualified(name, key), child, is_checkpointed)
                 for key, child in module._modules.items()
             }
+            if name in path:
+                changes |= _relisted(module, changes["_modules"])
         twin = _copy(module, changes)
         if name in path and not torch.compiler.is_compiling():
             copies.append((module, twin, dict(twin.__dict__)))
