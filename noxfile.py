@@ -1,6 +1,11 @@
-"""`nox` builds an environment, checks the code and runs the tests."""
+"""`nox` builds two environments, checks the code and runs the tests."""
+
+import os
+import shutil
 
 import nox
+
+CONDA = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
 
 
 @nox.session(reuse_venv=True)
@@ -11,3 +16,22 @@ def tests(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("pytest", *session.posargs)
+
+
+@nox.session(
+    python="3.12" if CONDA else False,
+    venv_backend=CONDA or "none",
+    venv_params=["--override-channels", "--channel=conda-forge"],
+    reuse_venv=True,
+)
+def detectron2(session: nox.Session) -> None:
+    """Test the Detectron2 plugin on conda-forge's build, since PyPI has none."""
+    if CONDA is None:
+        stop = session.error if os.environ.get("CI") else session.skip
+        stop(
+            "The Detectron2 tests need micromamba, mamba or conda, and none is on the PATH. Miniforge has two of "
+            "them: https://conda-forge.org/download/"
+        )
+    session.conda_install("--override-channels", "detectron2=0.6=cpu*", channel="conda-forge")
+    session.install(".[timm]", "hypothesis", "pytest")
+    session.run("pytest", "tests/detection", *session.posargs)

@@ -8,6 +8,7 @@ EXAMPLES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    and page.name != "detectron2.md"  # The Detectron2 suite runs those.
 }
 
 

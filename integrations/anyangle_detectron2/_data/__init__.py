@@ -1,0 +1,1 @@
+"""Data sets given by path, and the way from their records to a model's inputs."""

@@ -1,0 +1,87 @@
+"""Detectron2's `DefaultTrainer`, with a mapper and an evaluator for each task."""
+
+import os
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.data import build_detection_test_loader, build_detection_train_loader, detection_utils, transforms
+from detectron2.engine import DefaultTrainer, hooks
+from detectron2.evaluation import COCOEvaluator, DatasetEvaluators, RotatedCOCOEvaluator
+
+from anyangle._checks import check_choice
+from anyangle_detectron2._checkpoints import Checkpointer
+from anyangle_detectron2._config import blaming, head_keys
+from anyangle_detectron2._data.coco import keypoint_flip_of
+from anyangle_detectron2._data.evaluation import SemanticEvaluator
+from anyangle_detectron2._data.fitting import fit_to_datasets, has_rotated_boxes
+from anyangle_detectron2._data.mapper import RotationMapper
+
+
+class Trainer(DefaultTrainer):  # type: ignore[misc]
+    """Trains and evaluates boxes, rotated boxes, masks, keypoints and semantic maps. Data sets may be paths."""
+
+    def __init__(self, cfg: CfgNode) -> None:
+        if not cfg.DATASETS.TRAIN:
+            raise ValueError("DATASETS.TRAIN is empty. Give the path of a file of COCO annotations.")
+        super().__init__(fit_to_datasets(cfg))
+
+    def build_hooks(self) -> list[hooks.HookBase]:
+        # The base makes its checkpointer just before this call, and offers no other way to choose one.
+        self.checkpointer: Any = Checkpointer(self.model, self.cfg.OUTPUT_DIR, **self.checkpointer.checkpointables)
+        return super().build_hooks()
+
+    def resume_or_load(self, resume: bool = True) -> None:
+        self.checkpointer.needs_all_weights = resume and self.checkpointer.has_checkpoint()
+        super().resume_or_load(resume)
+
+    @classmethod
+    def build_train_loader(cls, cfg: CfgNode) -> Any:
+        return build_detection_train_loader(cfg, mapper=_mapper(cfg, is_train=True))
+
+    @classmethod
+    def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Any:
+        return build_detection_test_loader(cfg, dataset_name, mapper=_mapper(cfg, is_train=False))
+
+    @classmethod
+    def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> Any:
+        evaluators = []
+        if head_keys(cfg) != ["SEM_SEG_HEAD"]:
+            kind = RotatedCOCOEvaluator if has_rotated_boxes(cfg) else COCOEvaluator
+            folder = os.path.join(cfg.OUTPUT_DIR, "inference", str(cfg.DATASETS.TEST.index(dataset_name)))  # noqa: PTH118
+            evaluators.append(
+                kind(
+                    dataset_name,
+                    output_dir=folder,
+                    max_dets_per_image=max(100, cfg.TEST.DETECTIONS_PER_IMAGE),
+                    kpt_oks_sigmas=cfg.TEST.KEYPOINT_OKS_SIGMAS,
+                )
+            )
+        if "SEM_SEG_HEAD" in head_keys(cfg):
+            evaluators.append(SemanticEvaluator(dataset_name, cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE))
+        return DatasetEvaluators(evaluators)
+
+
+def _mapper(cfg: CfgNode, is_train: bool) -> RotationMapper:
+    check_choice("INPUT.RANDOM_FLIP", cfg.INPUT.RANDOM_FLIP, ("none", "horizontal", "vertical"))
+    check_choice("INPUT.MASK_FORMAT", cfg.INPUT.MASK_FORMAT, ("polygon", "bitmask"))
+    augmentations = detection_utils.build_augmentation(cfg, is_train)
+    if is_train and cfg.INPUT.CROP.ENABLED:
+        augmentations.insert(0, transforms.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
+    flip = None
+    if is_train and cfg.MODEL.KEYPOINT_ON and cfg.INPUT.RANDOM_FLIP != "none":
+        with blaming("INPUT.RANDOM_FLIP"):
+            if cfg.INPUT.RANDOM_FLIP == "vertical":
+                raise ValueError("Detectron2 swaps keypoints under horizontal flips only. Use those, with a rotation.")
+            flip = keypoint_flip_of(cfg.DATASETS.TRAIN)
+    topk = cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TRAIN if is_train else cfg.DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST
+    return RotationMapper(
+        is_train,
+        augmentations,
+        cfg.INPUT.FORMAT,
+        masks=cfg.INPUT.MASK_FORMAT if cfg.MODEL.MASK_ON else None,
+        keypoints=cfg.MODEL.KEYPOINT_ON,
+        keypoint_flip=flip,
+        rotated_boxes=has_rotated_boxes(cfg),
+        semantic="SEM_SEG_HEAD" in head_keys(cfg),
+        proposal_topk=topk if cfg.MODEL.LOAD_PROPOSALS else None,
+    )

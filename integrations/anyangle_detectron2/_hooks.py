@@ -1,0 +1,77 @@
+"""Two hooks, so that the keys hold in Detectron2's own `build_model` and data mapper, whichever script calls them.
+
+Detectron2 has no other way to act on a key, and one that it passed over would give a plain model without a word.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.data import detection_utils
+from detectron2.modeling import build_backbone
+from detectron2.modeling.meta_arch import build
+from fvcore.common.registry import Registry
+from torch import nn
+
+from anyangle._grafts import has_graft
+from anyangle_detectron2._backbones import check_levels, convert_backbone, converts_itself
+from anyangle_detectron2._config import blaming, check_section, head_keys, head_recipes, is_enabled, keys_of
+from anyangle_detectron2._convert import check_records_on_load, convert_detector
+from anyangle_detectron2._data.coco import keypoint_flip_of
+from anyangle_detectron2._data.rotation import RandomTurn
+from anyangle_detectron2._timm import TimmBackbone
+from anyangle_detectron2._wrapper.detector import needs_keypoint_flip, wrap_detector
+
+
+def _check_head_levels(cfg: CfgNode, levels: list[str]) -> None:
+    for key in head_keys(cfg):
+        check_levels(f"MODEL.{key}.IN_FEATURES", cfg.MODEL[key].IN_FEATURES, levels)
+
+
+def _build(architecture: Callable[[CfgNode], Any], cfg: CfgNode) -> nn.Module:
+    if "ANYANGLE" not in cfg.MODEL:
+        return check_records_on_load(architecture(cfg))
+    try:
+        model = architecture(cfg)
+    except KeyError:  # What a head makes of a missing level.
+        _check_head_levels(cfg, list(build_backbone(cfg).output_shape()))
+        raise
+    if head_keys(cfg):
+        _check_head_levels(cfg, list(model.backbone.output_shape()))
+    is_timm = any(has_graft(module, TimmBackbone) for module in model.modules())
+    check_section(cfg, "TIMM", is_timm, f"the backbone is {cfg.MODEL.BACKBONE.NAME}")
+    if not converts_itself(cfg):
+        convert_backbone(cfg, model)
+    if recipes := head_recipes(cfg):
+        with blaming("MODEL.ANYANGLE.SPLIT_DROPOUT"):
+            convert_detector(model, *recipes)
+    if is_enabled(cfg, "WRAPPER"):
+        keys = keys_of(cfg).WRAPPER
+        with blaming("MODEL.ANYANGLE.WRAPPER"):
+            flip = keys.KEYPOINT_FLIP or None
+            if flip is None and needs_keypoint_flip(model, keys.VIEWS):
+                flip = keypoint_flip_of((*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST))
+            wrap_detector(model, keys.VIEWS, keys.REDUCE, keys.IOU_THRESH, flip)
+    return check_records_on_load(model)
+
+
+class _Architectures(Registry):  # type: ignore[misc]
+    """The registry as `build_model` sees it. Everyone else keeps the original, which shares its entries."""
+
+    def get(self, name: str) -> Callable[[CfgNode], nn.Module]:
+        return functools.partial(_build, super().get(name))
+
+
+def _build_augmentation(cfg: CfgNode, is_train: bool) -> list[Any]:
+    augmentations = _plain_augmentation(cfg, is_train)
+    if is_train and (angles := cfg.INPUT.get("RANDOM_ROTATION", "none")) != "none":
+        with blaming("INPUT.RANDOM_ROTATION"):
+            augmentations.append(RandomTurn(angles, cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE))
+    return augmentations
+
+
+_architectures = _Architectures("META_ARCH")
+_architectures._obj_map = build.META_ARCH_REGISTRY._obj_map
+build.META_ARCH_REGISTRY = _architectures
+_plain_augmentation, detection_utils.build_augmentation = detection_utils.build_augmentation, _build_augmentation

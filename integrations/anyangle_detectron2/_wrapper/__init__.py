@@ -1,0 +1,1 @@
+"""Any trained detector, run on views of the image."""

@@ -1,0 +1,130 @@
+"""The wrapper: a mixin on the detector's own class, so that its keys and its checkpoints stay as they are."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from detectron2.modeling import BaseKeypointRCNNHead
+from detectron2.structures import Instances
+from torch import Tensor, nn
+
+from anyangle._checks import check_choice, check_fraction
+from anyangle._ensemble.grids import size_of
+from anyangle._ensemble.views import View, parse_views, views_name
+from anyangle._ensemble.warp import apply_view
+from anyangle._grafts import Graft, graft, has_graft, ungraft
+from anyangle_detectron2._geometry import inverse, size_in_view
+from anyangle_detectron2._wrapper.merge import REDUCTIONS, merge_outputs
+from anyangle_detectron2._wrapper.outputs import Output, turn_instances, turn_maps, turn_output
+
+Model = TypeVar("Model", bound=nn.Module)
+Input = dict[str, Any]
+
+
+def wrap_detector(
+    model: Model,
+    views: str | Sequence[str] = "c4",
+    reduce: str = "confidence",
+    iou_threshold: float = 0.5,
+    keypoint_flip: Sequence[int] | None = None,
+) -> Model:
+    """Make a trained Detectron2 model's outputs turn with its input. It changes in place, and in eval mode only.
+
+    Args:
+        views: Quarter turns, mirrors and scales, such as `"c4"`, `"d4"` or `"c4+scale:1.5"`.
+        reduce: `"max"` gives an object its highest score in any view, and `"mean"` its mean. `"confidence"` is
+            `"max"` after scaling down the views that the model is less sure of.
+        iou_threshold: Above it, detections of one class in different views are one object.
+        keypoint_flip: For mirrors: each keypoint's index after the flip, as Detectron2's
+            `create_keypoint_hflip_indices(dataset)` gives it.
+    """
+    if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
+        raise TypeError(f"Expected a Detectron2 model, such as predictor.model, not a {type(model).__name__}.")
+    parsed = parse_views(views_name(views))
+    if any(view != View(view.mirror, view.turns, scale=view.scale) for view in parsed):
+        raise ValueError(f"The wrapper takes quarter turns, mirrors and scales, and {views!r} holds other views.")
+    check_choice("reduce", reduce, REDUCTIONS)
+    check_fraction("iou_threshold", iou_threshold)
+    if keypoint_flip is None and needs_keypoint_flip(model, views):
+        raise ValueError("A mirror swaps keypoints. Pass keypoint_flip=create_keypoint_hflip_indices(dataset).")
+    if keypoint_flip is not None:
+        keypoint_flip = tuple(map(int, keypoint_flip))
+        if not any(view.mirror for view in parsed):
+            raise ValueError(f"keypoint_flip would be ignored: {views!r} holds no mirror.")
+        if any(keypoint_flip[other : other + 1] != (index,) for index, other in enumerate(keypoint_flip)):
+            raise ValueError(f"keypoint_flip must swap indices in pairs, and {list(keypoint_flip)} does not.")
+    graft(model, RunsViews, _Settings(parsed, reduce, iou_threshold, keypoint_flip))
+    return model
+
+
+def unwrap_detector(model: Model) -> Model:
+    """Undo `wrap_detector` in place. A plain model is left alone."""
+    if has_graft(model, RunsViews):
+        ungraft(model, RunsViews)
+    return model
+
+
+def needs_keypoint_flip(model: nn.Module, views: str | Sequence[str]) -> bool:
+    has_keypoints = any(isinstance(module, BaseKeypointRCNNHead) for module in model.modules())
+    return has_keypoints and any(view.mirror for view in parse_views(views_name(views)))
+
+
+@dataclass(frozen=True)
+class _Settings:
+    views: tuple[View, ...]
+    reduce: str
+    iou_threshold: float
+    keypoint_flip: tuple[int, ...] | None
+
+
+class RunsViews(Graft):
+    _anyangle_wrapper: _Settings
+
+    @staticmethod
+    def attach(module: Any, settings: _Settings) -> None:
+        module._anyangle_wrapper = settings
+
+    @staticmethod
+    def detach(module: Any) -> None:
+        del module._anyangle_wrapper
+
+    def forward(self, batched_inputs: list[Input]) -> Any:
+        plain = super().forward
+        if self.training:
+            return plain(batched_inputs)
+        # One by one, since padding to a batch's size would make an image's result depend on the others.
+        return [self._predict(plain, each) for each in batched_inputs]
+
+    def _predict(self, plain: Callable[..., Any], inputs: Input) -> Output:
+        settings = self._anyangle_wrapper
+        # Thresholds and ties make a merge depend on its frame and its order. So every turn of an image is first
+        # brought to the same one, and meets the very same arithmetic.
+        frames = [view for view in settings.views if view.scale == 1]
+        frame = min(frames, key=lambda view: _fingerprint(turn_maps(view, inputs["image"])))
+        inputs = _input_in_view(frame, inputs)
+        outputs = (
+            turn_output(inverse(view), plain([_input_in_view(view, inputs)])[0], settings.keypoint_flip)
+            for view in settings.views
+        )
+        merged = merge_outputs(outputs, self, settings.reduce, settings.iou_threshold)
+        return turn_output(inverse(frame), merged, settings.keypoint_flip)
+
+
+def _fingerprint(image: Tensor) -> tuple[Any, ...]:
+    return image.shape, hashlib.sha256(image.detach().cpu().flatten().view(torch.uint8).numpy().data).digest()
+
+
+def _input_in_view(view: View, inputs: Input) -> Input:
+    image = inputs["image"]
+    size = inputs.get("height", image.shape[1]), inputs.get("width", image.shape[2])
+    height, width = size_in_view(view, size)
+    image = turn_maps(view, image)
+    scaled = image if view.scale == 1 else apply_view(View(scale=view.scale), image[None].float())[0]
+    changes = {"image": scaled, "height": height, "width": width}
+    if "proposals" in inputs:
+        proposals = turn_instances(view, inputs["proposals"])
+        proposals.proposal_boxes.scale(scaled.shape[2] / image.shape[2], scaled.shape[1] / image.shape[1])
+        changes["proposals"] = Instances(size_of(scaled), **proposals.get_fields())
+    return inputs | changes
