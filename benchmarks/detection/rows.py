@@ -1,0 +1,63 @@
+"""The models that the benchmark compares, and their configs."""
+
+from pathlib import Path
+
+from detectron2.config import CfgNode, get_cfg
+from torch import nn
+
+from anyangle_detectron2 import Trainer, add_anyangle_config, config_file
+from anyangle_detectron2._checkpoints import load_for_evaluation
+from anyangle_detectron2._data.fitting import fit_to_datasets
+
+FME = ["MODEL.ANYANGLE.FME.ENABLED", True]
+AUGMENTED = ["INPUT.RANDOM_ROTATION", "any"]
+ROWS = {
+    "plain": [],
+    "plain, augmented": AUGMENTED,
+    "FME, augmented": FME + AUGMENTED,
+    "FME": FME,
+    "FRPC": ["MODEL.ANYANGLE.FRPC.ENABLED", True],
+    "FME unaligned, augmented": [*FME, *AUGMENTED, "MODEL.ANYANGLE.FME.ALIGN", "none"],
+}
+WRAPPED = ["MODEL.ANYANGLE.WRAPPER.ENABLED", True]
+WRAPPERS = {
+    "plain, wrapped": ("plain", WRAPPED),
+    "plain, wrapped with mean": ("plain", [*WRAPPED, "MODEL.ANYANGLE.WRAPPER.REDUCE", "mean"]),
+    "plain, augmented, wrapped": ("plain, augmented", WRAPPED),
+}
+"""Rows that train nothing: whose weights they use, and their keys."""
+TASKS = {
+    # One network with a mask head and a semantic head, so that each row trains once.
+    "digits": ["MODEL.META_ARCHITECTURE", "PanopticFPN", "MODEL.MASK_ON", True, "SOLVER.MAX_ITER", 1000],
+    "bccd": [
+        *("MODEL.ANCHOR_GENERATOR.SIZES", [[20, 48], [64, 100]], "MODEL.ROI_HEADS.IN_FEATURES", ["p3"]),
+        *("MODEL.ANYANGLE.TIMM.OUT_FEATURES", ["res3", "res4"], "MODEL.FPN.IN_FEATURES", ["res3", "res4"]),
+        *("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 64, "MODEL.BACKBONE.FREEZE_AT", 2),
+        *("SOLVER.IMS_PER_BATCH", 2, "SOLVER.BASE_LR", 0.02, "SOLVER.MAX_ITER", 400),
+    ],
+}
+
+
+def rows_of(task: str) -> list[str]:
+    return [row for row in ROWS if task == "digits" or "unaligned" not in row]
+
+
+def config(work: Path, task: str, row: str) -> CfgNode:
+    row, wrapper = WRAPPERS.get(row, (row, []))
+    cfg = add_anyangle_config(get_cfg())
+    cfg.merge_from_file(config_file("faster_rcnn.yaml"))
+    cfg.merge_from_file(str(Path(__file__).with_name("small.yaml")))
+    cfg.merge_from_list([FME[0], False, AUGMENTED[0], "none", *TASKS[task]])
+    cfg.merge_from_list(ROWS[row] + wrapper)
+    cfg.DATASETS.TRAIN = (str(work / task / "data" / "train_0.json"),)
+    cfg.OUTPUT_DIR = str(work / task / row.replace(",", "").replace(" ", "_"))
+    return cfg
+
+
+def trained(work: Path, task: str, row: str, *splits: str) -> tuple[CfgNode, nn.Module]:
+    cfg = config(work, task, row)
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (), tuple(str(work / task / "data" / f"{split}.json") for split in splits)
+    cfg = fit_to_datasets(cfg)
+    model = Trainer.build_model(cfg).eval()
+    load_for_evaluation(model, cfg.OUTPUT_DIR, f"{cfg.OUTPUT_DIR}/model_final.pth", resume=False)
+    return cfg, model

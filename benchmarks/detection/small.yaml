@@ -1,0 +1,53 @@
+# Merged over faster_rcnn.yaml: pretrained ResNet-18 up to stride 16 and narrow heads, to train on a CPU.
+VERSION: 2
+SEED: 0
+MODEL:
+  DEVICE: cpu
+  BACKBONE:
+    FREEZE_AT: 1
+  ANYANGLE:
+    TIMM:
+      NAME: resnet18.a1_in1k
+      OUT_FEATURES: [res2, res3, res4]
+  FPN:
+    IN_FEATURES: [res2, res3, res4]
+    OUT_CHANNELS: 64
+  ANCHOR_GENERATOR:
+    SIZES: [[18, 26], [34, 44]]
+  RPN:
+    IN_FEATURES: [p3, p4]
+    BATCH_SIZE_PER_IMAGE: 64
+    PRE_NMS_TOPK_TRAIN: 200
+    POST_NMS_TOPK_TRAIN: 100
+    PRE_NMS_TOPK_TEST: 200
+    POST_NMS_TOPK_TEST: 100
+  ROI_HEADS:
+    IN_FEATURES: [p2]
+    BATCH_SIZE_PER_IMAGE: 32
+    POSITIVE_FRACTION: 0.5
+  ROI_BOX_HEAD:
+    FC_DIM: 256
+    POOLER_SAMPLING_RATIO: 1
+    CLS_AGNOSTIC_BBOX_REG: True
+  ROI_MASK_HEAD:
+    NUM_CONV: 1
+    CONV_DIM: 32
+    POOLER_SAMPLING_RATIO: 1
+    CLS_AGNOSTIC_MASK: True
+  SEM_SEG_HEAD:
+    IN_FEATURES: [p2, p3, p4]
+    CONVS_DIM: 32
+    NORM: ""
+INPUT:
+  MIN_SIZE_TRAIN: [0]
+  MIN_SIZE_TEST: 0
+DATALOADER:
+  NUM_WORKERS: 0
+SOLVER:
+  IMS_PER_BATCH: 4
+  BASE_LR: 0.04
+  WARMUP_ITERS: 100
+  CHECKPOINT_PERIOD: 250
+  CLIP_GRADIENTS:
+    ENABLED: True
+    CLIP_TYPE: norm
