@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from detectron2.config import CfgNode, get_cfg
+from detectron2.data import DatasetCatalog
 from torch import nn
 
-from anyangle_detectron2 import Trainer, add_anyangle_config, config_file
+from anyangle import calibrate
+from anyangle_detectron2 import RotationMapper, Trainer, add_anyangle_config, config_file, register_dataset
 from anyangle_detectron2._checkpoints import load_for_evaluation
 from anyangle_detectron2._data.fitting import fit_to_datasets
 
@@ -23,6 +25,7 @@ WRAPPED = ["MODEL.ANYANGLE.WRAPPER.ENABLED", True]
 WRAPPERS = {
     "plain, wrapped": ("plain", WRAPPED),
     "plain, wrapped with mean": ("plain", [*WRAPPED, "MODEL.ANYANGLE.WRAPPER.REDUCE", "mean"]),
+    "plain, routed": ("plain", [*WRAPPED, "MODEL.ANYANGLE.WRAPPER.ROUTE_BY", "router"]),
     "plain, augmented, wrapped": ("plain, augmented", WRAPPED),
 }
 """Rows that train nothing: whose weights they use, and their keys."""
@@ -60,4 +63,8 @@ def trained(work: Path, task: str, row: str, *splits: str) -> tuple[CfgNode, nn.
     cfg = fit_to_datasets(cfg)
     model = Trainer.build_model(cfg).eval()
     load_for_evaluation(model, cfg.OUTPUT_DIR, f"{cfg.OUTPUT_DIR}/model_final.pth", resume=False)
+    if cfg.MODEL.ANYANGLE.WRAPPER.ROUTE_BY:
+        records = DatasetCatalog.get(register_dataset(str(work / task / "data" / "train_0.json")))
+        mapper = RotationMapper(False, [], cfg.INPUT.FORMAT)
+        calibrate(model, ([mapper(record)] for record in records[:300]))
     return cfg, model

@@ -7,7 +7,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from anyangle import FME, FRPC, Recipe, SDropout
+from anyangle import FME, FRPC, Recipe, Route, SDropout
 from anyangle._checks import check_choice, listing
 
 _CONFIGS = Path(__file__).parent / "configs"
@@ -32,6 +32,8 @@ def _defaults() -> CfgNode:
     node.WRAPPER = CfgNode(
         {"ENABLED": False, "VIEWS": "c4", "REDUCE": "confidence", "IOU_THRESH": 0.5, "KEYPOINT_FLIP": []}
     )
+    node.WRAPPER.ROUTE_BY = ""
+    node.WRAPPER.ROUTE_COST = Route().cost
     node.TIMM = CfgNode(
         {"NAME": "", "PRETRAINED": True, "OUT_FEATURES": ["res2", "res3", "res4", "res5"], "NORM": "FrozenBN"}
     )
@@ -100,6 +102,14 @@ def backbone_recipes(cfg: CfgNode) -> list[Recipe]:
             with blaming(f"MODEL.ANYANGLE.{section}"):
                 recipes.append(kind(**{name: value for name, value in options.items() if value or name not in _UNSET}))
     return recipes
+
+
+def wrapper_views(cfg: CfgNode) -> str | Route:
+    keys = keys_of(cfg).WRAPPER
+    cost = None if Route().cost == keys.ROUTE_COST else keys.ROUTE_COST
+    if cost is not None and not keys.ROUTE_BY:
+        raise ValueError("ROUTE_COST would be ignored: ROUTE_BY is empty.")
+    return Route(keys.VIEWS, keys.ROUTE_BY, cost) if keys.ROUTE_BY else keys.VIEWS
 
 
 def head_recipes(cfg: CfgNode) -> list[Recipe]:

@@ -8,7 +8,7 @@ from detectron2.modeling.roi_heads import FastRCNNConvFCHead, FastRCNNOutputLaye
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from anyangle import Recipe, SDropout, convert_model
+from anyangle import Recipe, Route, SDropout, convert_model
 from anyangle._checks import listing
 from anyangle._dropout.branches import mean_of
 from anyangle._dropout.layer import MOST_SPLITS
@@ -33,6 +33,8 @@ def convert_detector(model: Model, *given: Recipe, recipes: Sequence[Mapping[str
     given += tuple(map(Recipe.from_dict, recipes))
     if not given:
         raise ValueError("convert_detector needs a recipe, as in convert_detector(model, FME()).")
+    if any(isinstance(recipe, Route) for recipe in given):
+        raise ValueError("A Route turns the whole detector's input. Pass it to wrap_detector.")
     dropouts = [recipe for recipe in given if isinstance(recipe, SDropout)]
     others = [recipe for recipe in given if kind_of(recipe) is not SDropout]
     heads = _box_heads(model, dropouts) if dropouts else []

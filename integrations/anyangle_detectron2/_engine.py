@@ -36,11 +36,11 @@ class Trainer(DefaultTrainer):  # type: ignore[misc]
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
-        return build_detection_train_loader(cfg, mapper=_mapper(cfg, is_train=True))
+        return build_detection_train_loader(cfg, mapper=build_mapper(cfg, is_train=True))
 
     @classmethod
     def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Any:
-        return build_detection_test_loader(cfg, dataset_name, mapper=_mapper(cfg, is_train=False))
+        return build_detection_test_loader(cfg, dataset_name, mapper=build_mapper(cfg, is_train=False))
 
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> Any:
@@ -61,7 +61,7 @@ class Trainer(DefaultTrainer):  # type: ignore[misc]
         return DatasetEvaluators(evaluators)
 
 
-def _mapper(cfg: CfgNode, is_train: bool) -> RotationMapper:
+def build_mapper(cfg: CfgNode, is_train: bool) -> RotationMapper:
     check_choice("INPUT.RANDOM_FLIP", cfg.INPUT.RANDOM_FLIP, ("none", "horizontal", "vertical"))
     check_choice("INPUT.MASK_FORMAT", cfg.INPUT.MASK_FORMAT, ("polygon", "bitmask"))
     augmentations = detection_utils.build_augmentation(cfg, is_train)

@@ -16,7 +16,15 @@ from torch import nn
 
 from anyangle._grafts import has_graft
 from anyangle_detectron2._backbones import check_levels, convert_backbone, converts_itself
-from anyangle_detectron2._config import blaming, check_section, head_keys, head_recipes, is_enabled, keys_of
+from anyangle_detectron2._config import (
+    blaming,
+    check_section,
+    head_keys,
+    head_recipes,
+    is_enabled,
+    keys_of,
+    wrapper_views,
+)
 from anyangle_detectron2._convert import check_records_on_load, convert_detector
 from anyangle_detectron2._data.coco import keypoint_flip_of
 from anyangle_detectron2._data.rotation import RandomTurn
@@ -52,7 +60,7 @@ def _build(architecture: Callable[[CfgNode], Any], cfg: CfgNode) -> nn.Module:
             flip = keys.KEYPOINT_FLIP or None
             if flip is None and needs_keypoint_flip(model, keys.VIEWS):
                 flip = keypoint_flip_of((*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST))
-            wrap_detector(model, keys.VIEWS, keys.REDUCE, keys.IOU_THRESH, flip)
+            wrap_detector(model, wrapper_views(cfg), keys.REDUCE, keys.IOU_THRESH, flip)
     return check_records_on_load(model)
 
 

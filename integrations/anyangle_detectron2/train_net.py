@@ -1,24 +1,32 @@
 """Train, resume and evaluate: `python -m anyangle_detectron2.train_net --help`."""
 
 import argparse
+import logging
+import random
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, get_cfg
+from detectron2.data import DatasetCatalog
 from detectron2.engine import default_argument_parser, default_setup, launch
 from detectron2.evaluation import verify_results
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.file_io import PathManager
 
+from anyangle import calibrate
+from anyangle._surgery.router_holder import summarise_router
 from anyangle_detectron2._checkpoints import load_for_evaluation, open_run
 from anyangle_detectron2._config import add_anyangle_config, config_file
+from anyangle_detectron2._data.coco import register_dataset
 from anyangle_detectron2._data.fitting import fit_to_datasets
-from anyangle_detectron2._engine import Trainer
+from anyangle_detectron2._engine import Trainer, build_mapper
 from anyangle_detectron2._lazy import run_lazy_config
+from anyangle_detectron2._wrapper.detector import RoutesDetector
 
+_CALIBRATION_IMAGES = 400
 _EXAMPLES = """
 Examples:
   %(prog)s --config-file mask_rcnn.yaml --train data/train.json --test data/val.json OUTPUT_DIR run
@@ -37,6 +45,11 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
             metavar="JSON[::FOLDER]",
             help=f"COCO annotations to {split} on, and the folder of their images if it is another; may be repeated",
         )
+    parser.add_argument(
+        "--calibrate",
+        metavar="JSON[::FOLDER]",
+        help="upright images to fit the wrapper's router on; the model is then saved as model_routed.pth",
+    )
     args = parser.parse_args(argv)
     if not args.config_file:
         parser.error("--config-file is needed: a path, or a shipped config such as mask_rcnn.yaml")
@@ -49,6 +62,8 @@ def run(args: argparse.Namespace) -> Any:
     if not PathManager.isfile(args.config_file):
         args.config_file = config_file(args.config_file)
     if args.config_file.endswith(".py"):
+        if args.calibrate:
+            raise ValueError("--calibrate needs a YAML config. With a LazyConfig, call anyangle.calibrate.")
         return run_lazy_config(args)
     cfg = _config(args)
     open_run(cfg.OUTPUT_DIR, args)
@@ -56,6 +71,7 @@ def run(args: argparse.Namespace) -> Any:
         seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + comm.get_rank())
         trainer = Trainer(cfg)
         trainer.resume_or_load(args.resume)
+        _prepare_router(cfg, trainer.checkpointer.model, args.calibrate)
         default_setup(cfg, args)
         trainer.train()
         return getattr(trainer, "_last_eval_results", None)
@@ -64,10 +80,30 @@ def run(args: argparse.Namespace) -> Any:
         raise ValueError("DATASETS.TEST is empty. Give --test the path of a file of COCO annotations.")
     model = Trainer.build_model(cfg)
     load_for_evaluation(model, cfg.OUTPUT_DIR, cfg.MODEL.WEIGHTS, args.resume)
+    _prepare_router(cfg, model, args.calibrate)
     results = Trainer.test(cfg, model)
     if comm.is_main_process():
         verify_results(cfg, results)
     return results
+
+
+def _prepare_router(cfg: CfgNode, model: Any, dataset: str | None) -> None:
+    if not isinstance(model, RoutesDetector):
+        if dataset:
+            raise ValueError("--calibrate needs MODEL.ANYANGLE.WRAPPER.ENABLED True and ROUTE_BY router.")
+        return
+    if dataset:
+        # The test loader would give each process its own share, and so its own router.
+        records = DatasetCatalog.get(register_dataset(dataset))
+        shown = random.Random(0).sample(records, min(len(records), _CALIBRATION_IMAGES))
+        mapper = build_mapper(cfg, is_train=False)
+        calibrate(model, ([mapper(record)] for record in shown))
+        if comm.is_main_process():
+            with PathManager.open(f"{cfg.OUTPUT_DIR}/model_routed.pth", "wb") as file:
+                torch.save({"model": model.state_dict()}, file)
+    elif model._anyangle_router is None:
+        raise ValueError("The weights hold no router. Pass --calibrate with a data set of upright images.")
+    logging.getLogger("detectron2").info("The router %s.", summarise_router(model))
 
 
 def _config(args: argparse.Namespace) -> CfgNode:

@@ -47,7 +47,7 @@ def create(
         raise RuntimeError(f"The config names a converted {base}, but the weights hold no record of a conversion.")
     elif is_extractor and request.split_dropout:
         raise ValueError("split_dropout needs a head, and features_only=True builds none.")
-    additions = {key: weights.pop(key) for key in list(weights) if key.rpartition(".")[2].startswith(_ADDED_PREFIX)}
+    additions = {key: weights.pop(key) for key in list(weights) if f".{_ADDED_PREFIX}" in f".{key}"}
 
     source: dict[str, Any] = {"state_dict": weights, "source": None} if weights and pretrained else {}
     model: Any = build_base(pretrained=pretrained, pretrained_cfg=replace(cfg, **source), **kwargs)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from anyangle import FME, FRPC, Recipe, convert_model
+from anyangle import FME, FRPC, Recipe, Route, convert_model
+from anyangle._conv.layer import KINDS_KEY
 
 
 def _renamed(name: str, names: Sequence[str]) -> str | None:
@@ -31,7 +32,7 @@ def restore_extractor(extractor: nn.Module, saved: Sequence[Recipe], additions: 
     kinds = {}
     for key, value in additions.items():
         layer, _, buffer = key.rpartition(".")
-        if layer and (name := _renamed(layer, names)):
+        if layer and buffer == KINDS_KEY and (name := _renamed(layer, names)):
             kinds[name, buffer] = value
 
     recipes: list[Recipe] = []
@@ -44,6 +45,8 @@ def restore_extractor(extractor: nn.Module, saved: Sequence[Recipe], additions: 
         elif isinstance(recipe, FME):
             # A cut past the extractor's last layer leaves all of it in the ensemble.
             recipes.append(replace(recipe, through=recipe.through and _renamed(recipe.through, names)))
+        elif isinstance(recipe, Route):  # The router was fitted to the classifier, so this needs calibrate again.
+            recipes.append(recipe)
     if recipes:
         convert_model(extractor, *recipes)
         extractor.load_state_dict({".".join(key): value for key, value in kinds.items()}, strict=False)

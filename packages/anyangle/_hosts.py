@@ -71,5 +71,9 @@ def is_a(module: nn.Module, patterns: Iterable[str]) -> bool:
     return any(matches(f"{base.__module__}.{base.__name__}", patterns) for base in type(module).__mro__)
 
 
+def takes_any_layout(model: nn.Module) -> bool:
+    return all(matches(type(module).__module__, ANY_LAYOUT) for module in model.modules())
+
+
 def is_in_head(name: str) -> bool:
     return any(matches(part, HEAD_NAMES) and part not in BACKBONE_NAMES_LIKE_HEADS for part in name.split("."))

@@ -1,14 +1,19 @@
 """Recipes: what `convert_model` is to do, as frozen plain data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
+from numbers import Real
 from typing import Any
 
 from anyangle._checks import check_choice
 from anyangle._conv.filters import FilterChoice
 from anyangle._dropout.layer import check_rate
 from anyangle._ensemble.layer import build_ensemble
-from anyangle._ensemble.views import views_name
+from anyangle._ensemble.views import View, parse_views, views_name
+
+_DEFAULT_COST = 2.0
+_LEAST_COST = 1.1
 
 
 @dataclass(frozen=True)
@@ -138,12 +143,48 @@ class SDropout(Recipe):
         self._normalise(p=self.p and float(self.p), layers=_patterns(self.layers))
 
 
-_RECIPES: dict[str, type[Recipe]] = {recipe.__name__: recipe for recipe in (FME, FRPC, RPC, SDropout)}
+@dataclass(frozen=True)
+class Route(Recipe):
+    """View routing: pick one view of each image, run the model on it, and reverse any maps.
+
+    Args:
+        views: `"c2"`, `"c4"`, `"d4"`, `"cN"` or `"dN"`.
+        by: `"router"` scores small views, and needs `calibrate`. `"confidence"` runs every view, and keeps the
+            one with the lowest entropy.
+        cost: For the router: the mean arithmetic for each image, against the plain model's. By default, 2.
+        align: Where the cells of maps sit: `"none"` or `"centre"`. `"auto"` is as for `FME`.
+    """
+
+    views: str | Sequence[str] = "c4"
+    by: str = "router"
+    cost: float | None = None
+    align: str = "auto"
+
+    def __post_init__(self) -> None:
+        self._normalise(views=views_name(self.views))
+        views = parse_views(views_name(self.views))
+        are_turns = all(view == View(view.mirror, view.turns, view.tilt) for view in views)
+        if not are_turns or not any(view.turns or view.tilt for view in views):
+            raise ValueError(f"Route picks among turns, with or without mirrors, and {self.views!r} is no such set.")
+        check_choice("by", self.by, ("router", "confidence"))
+        check_choice("align", self.align, ("auto", "none", "centre"))
+        if self.by == "confidence":
+            if self.cost is not None:
+                raise ValueError("Route(by='confidence') runs every view, so cost would be ignored.")
+            return
+        cost = _DEFAULT_COST if self.cost is None else self.cost
+        if not isinstance(cost, Real) or not _LEAST_COST <= cost < math.inf:
+            raise ValueError(f"cost must be a number from {_LEAST_COST} up, not {self.cost!r}.")
+        self._normalise(cost=float(cost))
+
+
+_RECIPES: dict[str, type[Recipe]] = {recipe.__name__: recipe for recipe in (FME, FRPC, RPC, Route, SDropout)}
+KINDS = (FME, Route, FRPC, SDropout)
 
 
 def kind_of(recipe: Recipe) -> type[Recipe]:
     """A model holds one recipe of each kind. `RPC` is of `FRPC`'s."""
-    for kind in (FME, FRPC, SDropout):
+    for kind in KINDS:
         if isinstance(recipe, kind):
             return kind
     hint = f" Call it: {recipe.__name__}()." if isinstance(recipe, type) and issubclass(recipe, Recipe) else ""

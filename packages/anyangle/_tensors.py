@@ -1,6 +1,6 @@
 """Small facts about tensors and torch's calling conventions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,24 @@ def in_layout_of(tensor: Tensor, reference: Tensor) -> Tensor:
     """Give a map the memory format that a convolution of `reference` would have, since hosts `view` it."""
     is_channels_last = not reference.is_contiguous() and reference.stride(1) == 1
     return tensor.contiguous(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)
+
+
+def in_fast_layout(tensor: Tensor) -> Tensor:
+    """Convolutions on a CPU are much faster channels-last."""
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.is_cpu else tensor
+
+
+def device_of(tensors: Iterable[Any]) -> torch.device:
+    return next((tensor.device for tensor in tensors if isinstance(tensor, Tensor)), torch.device("cpu"))
+
+
+def to_bytes(text: str, device: torch.device) -> Tensor:
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
+
+
+def from_bytes(tensor: Tensor) -> bytes:
+    # Scripts that average or halve a checkpoint turn every tensor into floats.
+    return bytes(tensor.double().round().long().tolist())
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:

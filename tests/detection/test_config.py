@@ -94,6 +94,8 @@ def test_a_record_that_disagrees_is_refused_before_any_weight_changes(change, me
         ("mask_rcnn", {WRAPPER_ON: True, "MODEL.ANYANGLE.WRAPPER.REDUCE": "nms"}, "WRAPPER: Unknown reduce 'nms'"),
         ("mask_rcnn", {WRAPPER_ON: True, "MODEL.ANYANGLE.WRAPPER.KEYPOINT_FLIP": [0]}, "would be ignored"),
         ("keypoint_rcnn", {WRAPPER_ON: True, "MODEL.ANYANGLE.WRAPPER.VIEWS": "d4"}, "no data set says which"),
+        ("mask_rcnn", {WRAPPER_ON: True, "MODEL.ANYANGLE.WRAPPER.ROUTE_COST": 3.0}, "ROUTE_COST would be ignored"),
+        ("mask_rcnn", {WRAPPER_ON: True, "MODEL.ANYANGLE.WRAPPER.ROUTE_BY": "luck"}, "WRAPPER: Unknown by 'luck'"),
         ("mask_rcnn", {DROPOUT: 1.0}, "SPLIT_DROPOUT: p must"),
         ("retinanet", {DROPOUT: 0.5}, "SPLIT_DROPOUT: .*this RetinaNet has none"),
         ("mask_rcnn", {"MODEL.ANYANGLE.TIMM.NORM": "GN"}, "TIMM: Unknown norm 'GN'"),

@@ -108,6 +108,20 @@ def test_the_lazy_config_trains_resumes_and_evaluates(dataset, tmp_path):
     np.testing.assert_equal(lazy(3, "--resume", "--eval-only"), scores)
 
 
+@pytest.mark.filterwarnings("ignore:The router finds")
+def test_a_router_is_fitted_saved_and_used_again(dataset, tmp_path):
+    data = json.loads(Path(dataset).read_text())
+    data["images"] += [{**data["images"][2], "id": number} for number in range(4, 44)]
+    (tmp_path / "many.json").write_text(json.dumps(data))
+    run(arguments("faster_rcnn", tmp_path, "--train", dataset))
+    evaluate = ["--config-file", str(tmp_path / "config.yaml"), "--eval-only", "--test", dataset]
+    keys = [WRAPPER_ON, "True", "MODEL.ANYANGLE.WRAPPER.ROUTE_BY", "router"]
+    with pytest.raises(SystemExit, match="Pass --calibrate"):
+        train_net.main([*evaluate, "--resume", *keys])
+    scores = run([*evaluate, "--resume", "--calibrate", f"{tmp_path / 'many.json'}::{Path(dataset).parent}", *keys])
+    np.testing.assert_equal(run([*evaluate, *keys, "MODEL.WEIGHTS", str(tmp_path / "model_routed.pth")]), scores)
+
+
 def test_paths_go_through_iopath(dataset, tmp_path):
     class Bucket(PathHandler):
         def _get_supported_prefixes(self):

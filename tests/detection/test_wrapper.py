@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from anyangle import Route, calibrate, orientation
 from anyangle_detectron2 import unwrap_detector, wrap_detector
 from anyangle_detectron2._wrapper.instances import Limits, merge_instances
 from reference import turn
@@ -262,6 +263,51 @@ def test_default_predictor_with_a_plain_checkpoint_and_the_data_sets_flip_map(da
     points, mirrored = upright["instances"].pred_keypoints, keyed(image[:, ::-1])["instances"].pred_keypoints
     assert_close(mirrored[:, FLIP, 0], 90 - points[..., 0])
     assert_close(mirrored[:, FLIP, 1:], points[..., 1:])
+
+
+def lit_from_above(count):
+    fall = torch.linspace(1, 0, 96)[:, None] ** 2
+    return [
+        {"image": (picture(96, 128) * 0.2 + 200 * fall.roll(-int(shift), 0)).byte()} for shift in torch.rand(count) * 6
+    ]
+
+
+@torch.no_grad()
+def test_a_router_runs_the_detector_once_on_the_upright_view(tmp_path):
+    plain = build_model(stock_config()).eval()
+    ours = wrap_detector(copy.deepcopy(plain), Route())
+    (inputs,) = lit_from_above(1)
+    with pytest.raises(RuntimeError, match="calibrate"):
+        ours([inputs])
+    with pytest.raises(TypeError, match="list of dicts"):
+        calibrate(ours, [torch.zeros(50, 3, 64, 64)])
+    calibrate(ours, [lit_from_above(10) for _ in range(5)])
+    DetectionCheckpointer(ours, str(tmp_path)).save("routed")
+    keys = {
+        WRAPPER_ON: True,
+        "MODEL.ANYANGLE.WRAPPER.ROUTE_BY": "router",
+        "MODEL.WEIGHTS": str(tmp_path / "routed.pth"),
+    }
+    loaded = DefaultPredictor(stock_config(options=keys)).model
+    with pytest.raises(RuntimeError, match=r"cost=2\.0, and the model has .*cost=3\.0"):
+        DefaultPredictor(stock_config(options={**keys, "MODEL.ANYANGLE.WRAPPER.ROUTE_COST": 3.0}))
+
+    calls, (expected,) = [], plain([inputs])
+    loaded.roi_heads.register_forward_hook(lambda *_: calls.append(1))
+    for quarters in range(4):
+        turned = [{"image": turn(inputs["image"], quarters)}]
+        assert_same(loaded(turned)[0], expected)
+        assert orientation(ours, turned).degrees.tolist() == [90 * quarters]
+        expected = turned_once(expected)
+    assert len(calls) == 4
+    assert unwrap_detector(loaded).state_dict().keys() == plain.state_dict().keys()
+
+
+def test_routing_by_confidence_keeps_the_surest_view_alone():
+    image = torch.zeros(1, 20, 30)
+    image[0, 0] = 1
+    (output,) = wrap_detector(KnowsUpright().eval(), Route(by="confidence"))([{"image": turn(image)}])
+    assert_same(output, turned_once(KnowsUpright()([{"image": image}])[0]))
 
 
 def test_it_trains_pickles_and_unwraps_as_the_plain_model():

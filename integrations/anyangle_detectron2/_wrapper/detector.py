@@ -1,7 +1,8 @@
 """The wrapper: a mixin on the detector's own class, so that its keys and its checkpoints stay as they are."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,13 +11,17 @@ from detectron2.modeling import BaseKeypointRCNNHead
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from anyangle import Route
 from anyangle._checks import check_choice, check_fraction
 from anyangle._ensemble.grids import size_of
 from anyangle._ensemble.views import View, parse_views, views_name
 from anyangle._ensemble.warp import apply_view
 from anyangle._grafts import Graft, graft, has_graft, ungraft
+from anyangle._route.running import near_best
+from anyangle._surgery.router_holder import HoldsRouter, router_of
+from anyangle_detectron2._convert import bottom_up
 from anyangle_detectron2._geometry import inverse, size_in_view
-from anyangle_detectron2._wrapper.merge import REDUCTIONS, merge_outputs
+from anyangle_detectron2._wrapper.merge import REDUCTIONS, merge_outputs, surest
 from anyangle_detectron2._wrapper.outputs import Output, turn_instances, turn_maps, turn_output
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,7 +30,7 @@ Input = dict[str, Any]
 
 def wrap_detector(
     model: Model,
-    views: str | Sequence[str] = "c4",
+    views: str | Sequence[str] | Route = "c4",
     reduce: str = "confidence",
     iou_threshold: float = 0.5,
     keypoint_flip: Sequence[int] | None = None,
@@ -33,7 +38,8 @@ def wrap_detector(
     """Make a trained Detectron2 model's outputs turn with its input. It changes in place, and in eval mode only.
 
     Args:
-        views: Quarter turns, mirrors and scales, such as `"c4"`, `"d4"` or `"c4+scale:1.5"`.
+        views: Quarter turns, mirrors and scales, such as `"c4"`, `"d4"` or `"c4+scale:1.5"`. With a `Route`,
+            only the views that it picks count, and a router runs no others. That needs `calibrate(model, batches)`.
         reduce: `"max"` gives an object its highest score in any view, and `"mean"` its mean. `"confidence"` is
             `"max"` after scaling down the views that the model is less sure of.
         iou_threshold: Above it, detections of one class in different views are one object.
@@ -42,6 +48,13 @@ def wrap_detector(
     """
     if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError(f"Expected a Detectron2 model, such as predictor.model, not a {type(model).__name__}.")
+    route = views if isinstance(views, Route) else None
+    views = views.views if isinstance(views, Route) else views
+    if route is not None and route.align != "auto":
+        raise ValueError("The wrapper reverses no feature maps, so the Route's align would be ignored.")
+    has_router = route is not None and route.by == "router"
+    if has_router:
+        bottom_up(model)
     parsed = parse_views(views_name(views))
     if any(view != View(view.mirror, view.turns, scale=view.scale) for view in parsed):
         raise ValueError(f"The wrapper takes quarter turns, mirrors and scales, and {views!r} holds other views.")
@@ -55,14 +68,18 @@ def wrap_detector(
             raise ValueError(f"keypoint_flip would be ignored: {views!r} holds no mirror.")
         if any(keypoint_flip[other : other + 1] != (index,) for index, other in enumerate(keypoint_flip)):
             raise ValueError(f"keypoint_flip must swap indices in pairs, and {list(keypoint_flip)} does not.")
-    graft(model, RunsViews, _Settings(parsed, reduce, iou_threshold, keypoint_flip))
+    unwrap_detector(model)
+    graft(model, RunsViews, _Settings(parsed, route.by if route else None, reduce, iou_threshold, keypoint_flip))
+    if has_router:
+        graft(model, RoutesDetector, route)
     return model
 
 
 def unwrap_detector(model: Model) -> Model:
     """Undo `wrap_detector` in place. A plain model is left alone."""
-    if has_graft(model, RunsViews):
-        ungraft(model, RunsViews)
+    for mixin in (RunsViews, RoutesDetector):
+        if has_graft(model, mixin):
+            ungraft(model, mixin)
     return model
 
 
@@ -74,9 +91,25 @@ def needs_keypoint_flip(model: nn.Module, views: str | Sequence[str]) -> bool:
 @dataclass(frozen=True)
 class _Settings:
     views: tuple[View, ...]
+    routed_by: str | None
     reduce: str
     iou_threshold: float
     keypoint_flip: tuple[int, ...] | None
+
+
+class RoutesDetector(HoldsRouter):
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def _routed_network(self) -> nn.Module:
+        return bottom_up(self)
+
+    def _routed_images(self, batches: Iterable[Any]) -> Iterator[Tensor]:
+        for batch in batches:
+            if not isinstance(batch, list | tuple) or not all(isinstance(each, dict) for each in batch):
+                raise TypeError("A detector's batch is a list of dicts with an 'image', as its data loader gives.")
+            for each in batch:
+                yield ((each["image"].to(self.pixel_mean.device) - self.pixel_mean) / self.pixel_std)[None]
 
 
 class RunsViews(Graft):
@@ -104,10 +137,17 @@ class RunsViews(Graft):
         frames = [view for view in settings.views if view.scale == 1]
         frame = min(frames, key=lambda view: _fingerprint(turn_maps(view, inputs["image"])))
         inputs = _input_in_view(frame, inputs)
-        outputs = (
+        views: Iterable[View] = settings.views
+        if isinstance(self, RoutesDetector):
+            router = router_of(self)
+            scores = router(next(self._routed_images([[inputs]])))
+            views = itertools.compress(views, near_best(scores, router.settings.margin)[0].tolist())
+        outputs: Iterable[Output] = (
             turn_output(inverse(view), plain([_input_in_view(view, inputs)])[0], settings.keypoint_flip)
-            for view in settings.views
+            for view in views
         )
+        if settings.routed_by == "confidence":
+            outputs = surest(outputs)
         merged = merge_outputs(outputs, self, settings.reduce, settings.iou_threshold)
         return turn_output(inverse(frame), merged, settings.keypoint_flip)
 

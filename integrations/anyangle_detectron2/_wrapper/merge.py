@@ -8,6 +8,7 @@ import torch
 from detectron2.modeling.meta_arch.panoptic_fpn import PanopticFPN, combine_semantic_and_instance_outputs
 from torch import Tensor, nn
 
+from anyangle._route.running import TIE
 from anyangle_detectron2._wrapper.instances import Limits, merge_instances, scores_of
 from anyangle_detectron2._wrapper.outputs import INSTANCE_KEYS, Output
 
@@ -25,6 +26,16 @@ def _log_weight(output: Output) -> float:
         doubt = 1 - output["sem_seg"].float().softmax(0).amax(0)
         return -16 * math.log(doubt.mean().item() + 1e-9)
     return 0.0
+
+
+def surest(outputs: Iterable[Output]) -> list[Output]:
+    """The view that the model is surest of, and any that tie with it."""
+    kept: list[tuple[float, Output]] = []
+    for output in outputs:
+        kept.append((_log_weight(output), output))
+        best = max(weight for weight, _ in kept)
+        kept = [pair for pair in kept if not best - pair[0] > TIE]
+    return [output for _, output in kept]
 
 
 def merge_outputs(outputs: Iterable[Output], model: nn.Module, reduce: str, iou_threshold: float) -> Output:

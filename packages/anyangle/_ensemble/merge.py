@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from anyangle._checks import check_images
 from anyangle._ensemble.grids import Grid, GridTracer, Lattice, centred, size_of
 from anyangle._ensemble.views import View
 from anyangle._ensemble.warp import apply_view, padding_for, reverse_view
-from anyangle._tensors import at_least_float32, in_layout_of, is_traced
+from anyangle._tensors import at_least_float32, in_fast_layout, in_layout_of, is_traced
 
 REDUCTIONS = ("max", "mean")
 ALIGNMENTS = ("auto", "none", "centre", "host")
@@ -42,10 +42,7 @@ class Ensemble:
         count = images.shape[0]
         merges: list[Any] = []
         for views, batch in self._batches(images, owner):
-            if self.takes_any_layout and batch.is_cpu:
-                batch = batch.contiguous(memory_format=torch.channels_last)
-            else:
-                batch = in_layout_of(batch, images)
+            batch = self.laid_out(batch, images)
             tracer = GridTracer(size_of(batch))
             with contextlib.nullcontext() if self.align == "none" else tracer:
                 outputs, structure = tree_flatten(network(batch))
@@ -54,7 +51,7 @@ class Ensemble:
                 merges = [_Merge(self, images) if isinstance(leaf, Tensor) else leaf for leaf in outputs]
             for merge, output in zip(merges, outputs, strict=True):
                 if isinstance(merge, _Merge):
-                    _check_output(output, batch)
+                    check_output(output, batch)
                     grid = tracer.grid_of(size_of(output)) if output.ndim == 4 else None
                     for index, view in enumerate(views):
                         merge.add(view, output[index * count : (index + 1) * count], grid)
@@ -62,41 +59,52 @@ class Ensemble:
 
     def around(self, method: Callable[..., Any], owner: nn.Module, images: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Call `method(images, *args, **kwargs)` in the ensemble."""
-        if any(isinstance(leaf, Tensor) and leaf.ndim == 4 for leaf in tree_flatten((args, kwargs))[0]):
-            raise ValueError(
-                f"{type(owner).__name__} was given a second map or image, which would not turn with the "
-                "first. Put the ensemble around a module that takes one."
-            )
+        check_one_map(owner, args, kwargs)
         return self(lambda batch: call_on_views(method, batch, images, args, kwargs), images, owner)
 
     def _batches(self, images: Tensor, owner: nn.Module) -> Iterator[tuple[list[View], Tensor]]:
-        if not is_traced() and self._may_split(images, owner):
+        if not is_traced() and self.may_split(images, owner):
             for view in self.views:
                 yield [view], torch.cat([self._apply(view, images)])  # A copy: hosts may work in place.
             return
-        groups: list[tuple[list[View], list[Tensor]]] = []
-        for view in self.views:
-            turned = self._apply(view, images)
-            for views, tensors in groups:
-                if tensors[0].shape[1:] == turned.shape[1:]:
-                    views.append(view)
-                    tensors.append(turned)
-                    break
-            else:
-                groups.append(([view], [turned]))
-        for views, tensors in groups:
-            yield views, torch.cat(tensors)
+        turned = [self._apply(view, images) for view in self.views]
+        for group in by_shape(turned):
+            yield [self.views[index] for index in group], torch.cat([turned[index] for index in group])
+
+    def laid_out(self, batch: Tensor, images: Tensor) -> Tensor:
+        return in_fast_layout(batch) if self.takes_any_layout and batch.is_cpu else in_layout_of(batch, images)
 
     def _apply(self, view: View, images: Tensor) -> Tensor:
         return apply_view(view, images, padding_for(view, size_of(images), self.lattice))
 
-    def _may_split(self, images: Tensor, owner: nn.Module) -> bool:
+    def may_split(self, images: Tensor, owner: nn.Module) -> bool:
         if len(self.views) * images.shape[0] * math.prod(size_of(images)) <= _MOST_STACKED_PIXELS:
             return False
         # Views of one shape share a BatchNorm batch wherever batch statistics are in use.
         return not any(
             module.training or (isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None)
             for module in owner.modules()
+        )
+
+
+def by_shape(batches: Sequence[Tensor]) -> list[list[int]]:
+    """The indices of batches that can be stacked. Traced sizes can be compared but not hashed."""
+    groups: list[list[int]] = []
+    for index, batch in enumerate(batches):
+        for group in groups:
+            if batches[group[0]].shape[1:] == batch.shape[1:]:
+                group.append(index)
+                break
+        else:
+            groups.append([index])
+    return groups
+
+
+def check_one_map(owner: nn.Module, args: Any, kwargs: Any) -> None:
+    if any(isinstance(leaf, Tensor) and leaf.ndim == 4 for leaf in tree_flatten((args, kwargs))[0]):
+        raise ValueError(
+            f"{type(owner).__name__} was given a second map or image, which would not turn with the "
+            "first. Convert a module that takes one."
         )
 
 
@@ -111,7 +119,7 @@ def call_on_views(method: Callable[..., Any], batch: Tensor, images: Tensor, arg
     return method(batch, *args, **kwargs)
 
 
-def _check_output(output: Tensor, batch: Tensor) -> None:
+def check_output(output: Tensor, batch: Tensor) -> None:
     if output.ndim not in (1, 2, 4) or output.shape[0] != batch.shape[0]:
         raise ValueError(
             f"The ensemble got an output of shape {tuple(output.shape)} for a batch of {batch.shape[0]} views. "

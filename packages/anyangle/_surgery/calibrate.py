@@ -1,69 +1,87 @@
-"""Refreshing the BatchNorm statistics that FRPC disturbed, and bringing the old ones back."""
+"""Showing a model unlabelled images, for its router and for the norms after its FRPC layers."""
 
 import contextlib
 import itertools
-import math
+import logging
+import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from anyangle._checks import check_images
+from anyangle._checks import check_images, listing
 from anyangle._conv.layer import PoolsFilters
+from anyangle._route import fit
 from anyangle._surgery.converted import converted_within
+from anyangle._surgery.norms import refresh_norms
+from anyangle._surgery.router_holder import HoldsRouter, plain_copy, router_of, set_router, summarise_router
 
 Model = TypeVar("Model", bound=nn.Module)
 
-FEWEST_VALUES = 16
-"""For each channel of a norm. A variance of fewer says little."""
-
-_STASH = "_anyangle_calibration"
-
 
 def calibrate(model: Model, batches: Iterable[Any]) -> Model:
-    """Refresh the BatchNorm statistics after the model's FRPC layers, from unlabelled images.
+    """Fit the model's router, and refresh the BatchNorm statistics after its FRPC layers, from unlabelled images.
 
     No weight and no other statistic changes. Reverting or replacing the FRPC recipe brings the old statistics
     back, unless the model has trained since. On an error, the model stays as it was.
 
+    The router's held-out accuracy goes to the `anyangle` logger, and `describe` shows it. A warning says if the
+    images have no "up" to find.
+
     Args:
         batches: Preprocessed images (batch, channels, height, width), or `(images, labels)` pairs, as from a
-            `DataLoader`. They are read once. About a hundred images are enough.
+            `DataLoader`. They are read once. About a hundred are enough for FRPC. A router needs a few hundred
+            upright ones, and stops reading at 2,000.
     """
-    converted = converted_within(model).values()
+    converted = converted_within(model)
     pooled: list[nn.Module] = [layer for layer in model.modules() if isinstance(layer, PoolsFilters)]
-    if not converted and not pooled:
+    holders = {name: module for name, module in model.named_modules() if isinstance(module, HoldsRouter)}
+    if not (converted or pooled or holders):
         raise ValueError(f"This {type(model).__name__} has nothing to calibrate. Call convert_model first.")
-    images = _checked_images(batches, model)
+    if len(holders) > 1:
+        raise ValueError(f"{listing(holders)} each have a router. Calibrate them one by one.")
+    holder = next(iter(holders.values()), None)
+    network = model if holder is None else holder._routed_network()
+    images = _checked_images(batches if holder is None else holder._routed_images(batches), network)
     first = next(images, None)
     if first is None:
         raise ValueError("calibrate got no images: batches is empty.")
-    if not pooled:
-        return model
+    images = itertools.chain([first], images)
 
-    with torch.no_grad(), _in_eval_mode(model):
-        norms = _norms_after(pooled, model, first[:1])
-        before = _statistics(norms)
-        try:
-            _refresh(norms, model, itertools.chain([first], images) if norms else [])
-        except BaseException:
-            _set_statistics(norms, before)
-            raise
-    owner = next((each for each in converted if any(layer in pooled for layer in each.modules())), None)
-    if owner is not None:
-        earlier = vars(owner).get(_STASH)
-        if earlier is not None and earlier.norms == norms and earlier.is_untrained(owner, before):
-            before = earlier.before
-        setattr(owner, _STASH, _Stash(norms, before, _statistics(norms), _sample_weights(owner)))
+    with torch.no_grad(), in_eval_mode(model), contextlib.ExitStack() as undo:
+        if holder is not None:
+            shown = _at_most(fit.MOST_IMAGES, images)
+            if pooled:
+                shown, images = itertools.tee(shown)
+            undo.callback(set_router, holder, holder._anyangle_router)
+            recipe: Any = holder._anyangle_route
+            set_router(holder, fit.fit_router(plain_copy(network), shown, recipe.views, recipe.cost))
+            _report(holder)
+        if pooled:
+            refresh_norms(network, pooled, images)
+        undo.pop_all()
     return model
 
 
-def undo_calibration(model: nn.Module) -> None:
-    stash = vars(model).pop(_STASH, None)
-    if stash is not None and stash.is_untrained(model, _statistics(stash.norms)):
-        _set_statistics(stash.norms, stash.before)
+def _report(holder: HoldsRouter) -> None:
+    logging.getLogger("anyangle").info("The router %s.", summarise_router(holder))
+    router = router_of(holder)
+    accuracy, chance = router.settings.held_out_accuracy, 1 / sum(not view.mirror for view in router.views)
+    if accuracy < chance + (1 - chance) / 4:
+        warnings.warn(
+            f"The router finds the turn of only {accuracy:.0%} of held-out images, where chance is {chance:.0%}. "
+            "They seem to have no natural 'up', as with cells or aerial tiles, or they are not all upright. "
+            "The model is still invariant, but FME is the better choice for such images.",
+            stacklevel=3,
+        )
+
+
+def _at_most(count: int, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+    for images in batches:
+        yield images[:count]
+        if (count := count - len(images)) <= 0:
+            return
 
 
 def _checked_images(batches: Iterable[Any], model: nn.Module) -> Iterator[Tensor]:
@@ -83,7 +101,7 @@ def _checked_images(batches: Iterable[Any], model: nn.Module) -> Iterator[Tensor
 
 
 @contextlib.contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -91,94 +109,3 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
-
-
-def _norms_after(pooled: list[nn.Module], model: nn.Module, image: Tensor) -> list[nn.Module]:
-    """The norms that a pooled layer feeds: those that its output reaches when it is made NaN."""
-    norms = [module for module in model.modules() if isinstance(getattr(module, "running_var", None), Tensor)]
-    reached = {inner for layer in pooled for inner in layer.modules()}  # A layer may hold its own norm.
-    with contextlib.ExitStack() as hooks:
-        for layer in pooled:
-            hooks.enter_context(layer.register_forward_hook(lambda _, args, output: output * math.nan))
-        for norm in norms:
-            hooks.enter_context(
-                norm.register_forward_pre_hook(lambda norm, args: reached.add(norm) if args[0].isnan().any() else None)
-            )
-        model(image)
-    return [norm for norm in norms if norm in reached]
-
-
-class _Moments:
-    """A hook that keeps a norm's statistics at those of all the input so far.
-
-    Later norms then see what they will see after calibration, and one pass is enough.
-    """
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.sums: Any = 0
-        self.squares: Any = 0
-
-    def __call__(self, norm: Any, args: tuple[Tensor, ...]) -> None:
-        values = args[0].transpose(0, 1).flatten(1).float()
-        variance, mean = (moment.cpu().double() for moment in torch.var_mean(values, dim=1, correction=0))
-        self.count += values.shape[1]
-        self.sums = self.sums + values.shape[1] * mean
-        self.squares = self.squares + values.shape[1] * (variance + mean**2)
-        if self.count >= FEWEST_VALUES:
-            norm.running_mean.copy_(self.sums / self.count)
-            norm.running_var.copy_(((self.squares - self.sums**2 / self.count) / (self.count - 1)).clamp(min=0))
-
-
-def _refresh(norms: list[nn.Module], model: nn.Module, batches: Iterable[Tensor]) -> None:
-    moments = [_Moments() for _ in norms]
-    with contextlib.ExitStack() as hooks:
-        for norm, hook in zip(norms, moments, strict=True):
-            hooks.enter_context(norm.register_forward_pre_hook(hook))
-        for images in batches:
-            model(images)
-    if (fewest := min((hook.count for hook in moments), default=FEWEST_VALUES)) < FEWEST_VALUES:
-        raise ValueError(
-            f"calibrate needs more images: a norm saw {fewest} values for each channel, and needs {FEWEST_VALUES}."
-        )
-    if not all(statistic.isfinite().all() for statistic in _statistics(norms)):
-        raise ValueError("The model's activations on these images are NaN or overflow. Check their preprocessing.")
-
-
-def _buffers(norms: list[nn.Module]) -> list[Tensor]:
-    return [norm.get_buffer(name) for norm in norms for name in ("running_mean", "running_var")]
-
-
-def _statistics(norms: list[nn.Module]) -> list[Tensor]:
-    return [buffer.clone() for buffer in _buffers(norms)]
-
-
-def _set_statistics(norms: list[nn.Module], statistics: list[Tensor]) -> None:
-    for buffer, values in zip(_buffers(norms), statistics, strict=True):
-        buffer.copy_(values)
-
-
-def _sample_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Enough of each weight to tell that it has trained. Version counters miss fused optimisers."""
-    return {
-        name: weight.detach().flatten()[:: weight.numel() // 256 + 1].clone()
-        for name, weight in model.named_parameters()
-    }
-
-
-@dataclass(frozen=True)
-class _Stash:
-    norms: list[nn.Module]
-    before: list[Tensor]
-    after: list[Tensor]
-    weights: dict[str, Tensor]
-
-    def is_untrained(self, model: nn.Module, statistics: list[Tensor]) -> bool:
-        pairs = list(zip(self.after, statistics, strict=True))
-        # A new head is no training.
-        pairs += [
-            (self.weights[name], sample)
-            for name, sample in _sample_weights(model).items()
-            if name in self.weights and self.weights[name].shape == sample.shape
-        ]
-        return all(torch.equal(then.to(now), now) for then, now in pairs)

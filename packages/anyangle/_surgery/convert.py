@@ -9,14 +9,16 @@ from torch import Tensor, nn
 from anyangle._checks import listing
 from anyangle._conv.layer import KINDS_KEY, PoolsFilters, check_kinds
 from anyangle._grafts import graft, has_graft, ungraft
-from anyangle._recipes import FME, FRPC, Recipe, SDropout, kind_of
-from anyangle._surgery.calibrate import undo_calibration
+from anyangle._recipes import FME, FRPC, KINDS, Recipe, Route, SDropout, kind_of
 from anyangle._surgery.converted import Converted, Plans, converted_within
-from anyangle._surgery.plan import Plan
+from anyangle._surgery.norms import undo_calibration
+from anyangle._surgery.plan import Plan, undo_edits
 from anyangle._surgery.plan_dropout import head_drops_out, plan_dropout
 from anyangle._surgery.plan_fme import plan_fme
 from anyangle._surgery.plan_frpc import plan_frpc
+from anyangle._surgery.plan_route import plan_route
 from anyangle._surgery.record import RECORD_KEY, Record
+from anyangle._surgery.router_holder import ROUTER_PREFIX, load_router, router_tensors
 from anyangle._surgery.structure import Modules, qualified
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -85,6 +87,8 @@ def _plan(modules: Modules, recipes: Iterable[Recipe], saved_rates: Mapping[str,
             plans[kind] = plan_fme(modules, recipe)
         elif isinstance(recipe, FRPC):
             plans[kind] = plan_frpc(modules, recipe)
+        elif isinstance(recipe, Route):
+            plans[kind] = plan_route(modules, recipe)
         elif isinstance(recipe, SDropout):
             plans[kind] = plan_dropout(modules, recipe, saved_rates)
         for name, mixin, _ in plans[kind].edits:
@@ -98,6 +102,8 @@ def _plan(modules: Modules, recipes: Iterable[Recipe], saved_rates: Mapping[str,
 
 def _install(model: nn.Module, plans: Plans) -> None:
     """Go from the model's plans to these. Those that are in both stay untouched."""
+    if FME in plans and Route in plans:
+        raise ValueError("FME and Route are alternatives, and a model takes one. To change over, call revert_model.")
     modules, before = dict(model.named_modules()), _current_plans(model)
 
     def absent_from(these: Plans, others: Plans) -> list[Plan]:
@@ -106,23 +112,24 @@ def _install(model: nn.Module, plans: Plans) -> None:
     for plan in absent_from(before, plans):
         if isinstance(plan.recipe, FRPC):
             undo_calibration(model)
-        # By mixin, not by name: the user may have moved or replaced layers since.
-        for mixin in {edit.mixin for edit in plan.edits}:
-            for module in modules.values():
-                if has_graft(module, mixin):
-                    ungraft(module, mixin)
+        undo_edits(model, plan)
     if before:
         ungraft(model, Converted)
     for plan in absent_from(plans, before):
         for name, mixin, settings in plan.edits:
             graft(modules[name], mixin, settings)
     if plans:
-        graft(model, Converted, {kind: plans[kind] for kind in (FME, FRPC, SDropout) if kind in plans})
+        graft(model, Converted, {kind: plans[kind] for kind in KINDS if kind in plans})
 
 
 def _check_fit(modules: Modules, plans: Plans, state_dict: Mapping[str, Any]) -> None:
     """Find what a strict load would refuse, while nothing has changed yet."""
-    shapes = {key: getattr(value, "shape", None) for key, value in modules[""].state_dict().items()}
+    own = modules[""].state_dict()
+    shapes = {key: getattr(value, "shape", None) for key, value in own.items() if not key.startswith(ROUTER_PREFIX)}
+    recipe = plans[Route].recipe if Route in plans else None
+    if isinstance(recipe, Route) and recipe.by == "router" and (router := router_tensors(state_dict)):
+        load_router(modules[""], recipe, router)
+        state_dict = {key: value for key, value in state_dict.items() if not key.startswith(ROUTER_PREFIX)}
     for name, module in modules.items():
         if has_graft(module, PoolsFilters):
             del shapes[qualified(name, KINDS_KEY)]

@@ -1,7 +1,7 @@
 """The mixin of a converted model: it knows its plans, writes their record, and checks a checkpoint's."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from anyangle._recipes import Recipe
 from anyangle._surgery.plan import Plan
 from anyangle._surgery.record import RECORD_KEY, Record, differences
 from anyangle._surgery.structure import qualified
+from anyangle._tensors import device_of
 
 Plans = dict[type[Recipe], Plan]
 """One for each kind of recipe."""
@@ -28,7 +29,7 @@ class Converted(Graft):
     @staticmethod
     def attach(module: Any, settings: Plans) -> None:
         module._anyangle_plans = settings
-        device = _device_of(itertools.chain(module.parameters(), module.buffers()))
+        device = device_of(itertools.chain(module.parameters(), module.buffers()))
         module.register_buffer(RECORD_KEY, module._record_on(device))
         # timm saves the architecture's name, and rebuilds a plain model unless that leads back to us.
         cfg = getattr(module, "pretrained_cfg", None)
@@ -73,7 +74,7 @@ class Converted(Graft):
             self._check_layers(state_dict, prefix)
         # With assign=True this becomes the buffer, so it goes where the weights will be.
         is_meta = self.anyangle_record.is_meta
-        device = _device_of(state_dict.values()) if is_meta else self.anyangle_record.device
+        device = device_of(state_dict.values()) if is_meta else self.anyangle_record.device
         state_dict[key] = self._record_on(device)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
@@ -89,10 +90,6 @@ class Converted(Graft):
 
 def _name_architecture(model: Any, name: str) -> None:
     model.pretrained_cfg = model.default_cfg = {**model.pretrained_cfg, "architecture": name}
-
-
-def _device_of(tensors: Iterable[Any]) -> torch.device:
-    return next((tensor.device for tensor in tensors if isinstance(tensor, Tensor)), torch.device("cpu"))
 
 
 def converted_within(model: nn.Module) -> dict[str, Converted]:

@@ -3,6 +3,7 @@
 from torch import nn
 
 from anyangle._surgery.converted import converted_within
+from anyangle._surgery.router_holder import HoldsRouter, summarise_router
 
 
 def describe(model: nn.Module) -> str:
@@ -12,6 +13,8 @@ def describe(model: nn.Module) -> str:
         plans = converted._anyangle_plans.values()
         rows = [("recipe", "where", "what")]
         rows += [(type(plan.recipe).__name__, where or "model", what) for plan in plans for where, what in plan.rows]
+        if isinstance(converted, HoldsRouter):
+            rows.append(("Route", "router", summarise_router(converted)))
         widths = [max(len(row[column]) for row in rows) for column in range(2)]
         promise = next((plan.promise for plan in plans if plan.promise), None)
         verdict = f"Invariant: {promise}." if promise else "Not invariant: these recipes pay only through training."

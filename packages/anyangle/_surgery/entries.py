@@ -12,6 +12,7 @@ from anyangle._checks import check_images
 from anyangle._ensemble.merge import Ensemble, call_on_views
 from anyangle._grafts import Graft, host_class
 from anyangle._surgery.cut import Cut, Recorder, Tape, play
+from anyangle._surgery.plan import Edit
 from anyangle._surgery.stand_ins import ENTRIES_ATTRIBUTE, Step, call_rerouted
 
 
@@ -157,3 +158,7 @@ MIXINS: dict[str, type[Graft]] = {
     "forward_intermediates": EnsemblesIntermediates,
     "forward_head": EnsemblesHead,
 }
+
+
+def entry_edits(name: str, module: nn.Module, entries: dict[str, Entry]) -> list[Edit]:
+    return [Edit(name, MIXINS[method], entries) for method in entries if hasattr(module, method)]

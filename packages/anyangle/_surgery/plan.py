@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from anyangle._grafts import Graft
+from torch import nn
+
+from anyangle._ensemble.merge import Ensemble
+from anyangle._ensemble.views import exact_turn
+from anyangle._grafts import Graft, has_graft, ungraft
 from anyangle._recipes import Recipe
 
 
@@ -23,3 +27,20 @@ class Plan:
     """The invariance that it gives, if any."""
     rates: dict[str, float] = field(default_factory=dict)
     """Dropout rates by layer. Hosts do not save them, so the record does."""
+
+
+def undo_edits(model: nn.Module, plan: Plan) -> None:
+    # By mixin, not by name: the user may have moved or replaced layers since.
+    for mixin in {edit.mixin for edit in plan.edits}:
+        for module in model.modules():
+            if has_graft(module, mixin):
+                ungraft(module, mixin)
+
+
+def promise_of(ensemble: Ensemble) -> str | None:
+    turns = {1: "quarter turns", 2: "half turns", 4: ""}[exact_turn(ensemble.views)]
+    mirrors = "mirrors" if any(view.mirror for view in ensemble.views) else ""
+    if not (turns or mirrors):
+        return None
+    sizes = " at sizes stride·k + 1" if ensemble.align == "host" else ""
+    return f"exact under {' and '.join(filter(None, (turns, mirrors)))}{sizes}, in eval mode"

@@ -10,21 +10,21 @@ from anyangle._checks import listing, suggestion
 from anyangle._ensemble.grids import Lattice
 from anyangle._ensemble.layer import build_ensemble
 from anyangle._ensemble.merge import Ensemble
-from anyangle._ensemble.views import exact_turn, views_name
+from anyangle._ensemble.views import views_name
 from anyangle._recipes import FME
 from anyangle._surgery import backbone
 from anyangle._surgery.backbone import End
 from anyangle._surgery.cut import Cut
 from anyangle._surgery.entries import (
-    MIXINS,
     CallsStagesWhole,
     Entry,
     FeaturesForHead,
     HeadAfterFeatures,
     UpTo,
     Whole,
+    entry_edits,
 )
-from anyangle._surgery.plan import Edit, Plan
+from anyangle._surgery.plan import Edit, Plan, promise_of
 from anyangle._surgery.structure import (
     Modules,
     ancestors,
@@ -55,7 +55,7 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
     ensemble = build_ensemble(views, recipe.reduce, recipe.align, auto)
     if is_detection and ensemble.align == "host":
         ensemble = replace(ensemble, lattice=_lattice(model))
-    if all(_hosts.matches(type(module).__module__, _hosts.ANY_LAYOUT) for module in modules.values()):
+    if _hosts.takes_any_layout(model):
         ensemble = replace(ensemble, takes_any_layout=True)
     detail = f"{len(ensemble.views)} views ({views}), {ensemble.reduce}, align={ensemble.align}"
 
@@ -65,14 +65,14 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
 
     end: End | None
     if recipe.through is None:
-        end, promise = backbone.backbone_end(modules), _promise(ensemble)
+        end, promise = backbone.backbone_end(modules), promise_of(ensemble)
     else:
         _check_through(modules, recipe.through)
         end, promise = End(recipe.through), None
         is_last = not backbone.has_direction_after(recipe.through, modules)
         if is_last and (is_extractor or final_pool(modules)) and backbone.is_registered_in_order(model):
-            promise = _promise(ensemble)
-        elif is_last and (exact := _promise(ensemble)):
+            promise = promise_of(ensemble)
+        elif is_last and (exact := promise_of(ensemble)):
             promise = f"{exact}, provided that the rest of the model pools the map globally"
 
     if promise and (end is None or is_extractor):
@@ -88,7 +88,7 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
             entries = _timm_entries(ensemble, cut)
         else:
             entries = {"forward": UpTo(ensemble, cut, returns_maps=is_extractor)}
-    return Plan(recipe, _edits("", model, entries), [(place, detail)], promise)
+    return Plan(recipe, entry_edits("", model, entries), [(place, detail)], promise)
 
 
 def _lattice(network: Any) -> Lattice:
@@ -119,19 +119,6 @@ def _timm_entries(ensemble: Ensemble, cut: Cut) -> dict[str, Entry]:
         "forward_features": UpTo(ensemble, cut),
         "forward_intermediates": UpTo(ensemble, cut, returns_maps=True),
     }
-
-
-def _edits(name: str, module: nn.Module, entries: dict[str, Entry]) -> list[Edit]:
-    return [Edit(name, MIXINS[method], entries) for method in entries if hasattr(module, method)]
-
-
-def _promise(ensemble: Ensemble) -> str | None:
-    turns = {1: "quarter turns", 2: "half turns", 4: ""}[exact_turn(ensemble.views)]
-    mirrors = "mirrors" if any(view.mirror for view in ensemble.views) else ""
-    if not (turns or mirrors):
-        return None
-    sizes = " at sizes stride·k + 1" if ensemble.align == "host" else ""
-    return f"exact under {' and '.join(filter(None, (turns, mirrors)))}{sizes}, in eval mode"
 
 
 def _check_through(modules: Modules, name: str) -> None:
@@ -180,11 +167,11 @@ def _stages_named(modules: Modules, recipe: FME) -> list[str]:
 def _around_stages(modules: Modules, names: list[str], ensemble: Ensemble) -> list[Edit]:
     edits = []
     for name in names:
-        edits += _edits(name, modules[name], {"forward": Whole(_for_stage(ensemble, modules[name]))})
+        edits += entry_edits(name, modules[name], {"forward": Whole(_for_stage(ensemble, modules[name]))})
     walkable = frozenset(name for name in names if is_plain_sequential(modules[name]))
     if walkable:
         guard = CallsStagesWhole(walkable, frozenset(above for name in walkable for above in ancestors(name)))
         is_timm = backbone.is_timm_classifier(modules[""])
         methods = ("forward_features", "forward_intermediates") if is_timm else ("forward",)
-        edits += _edits("", modules[""], dict.fromkeys(methods, guard))
+        edits += entry_edits("", modules[""], dict.fromkeys(methods, guard))
     return edits

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from anyangle._recipes import Recipe, kind_of
+from anyangle._tensors import from_bytes, to_bytes
 
 RECORD_KEY = "anyangle_record"
 FORMAT = 1
@@ -29,13 +30,12 @@ class Record:
             "recipes": [recipe.to_dict() for recipe in self.recipes],
             "rates": self.rates,
         }
-        return torch.tensor(list(json.dumps(data).ljust(length).encode()), dtype=torch.uint8, device=device)
+        return to_bytes(json.dumps(data).ljust(length), device)
 
     @staticmethod
     def from_tensor(tensor: Tensor) -> "Record":
         try:
-            # Scripts that average or halve a checkpoint turn every tensor into floats.
-            data = json.loads(bytes(tensor.double().round().long().tolist()))
+            data = json.loads(from_bytes(tensor))
             if data["format"] == FORMAT:
                 recipes = [dict(recipe) for recipe in data["recipes"]]
                 rates = {name: float(rate) for name, rate in data["rates"].items()}

@@ -55,6 +55,11 @@ def _copy(module: nn.Module, changes: dict[str, Any]) -> nn.Module:
     return twin
 
 
+def without_entries(model: nn.Module) -> nn.Module:
+    """A stand-in whose methods are the plain host's."""
+    return _copy(model, {ENTRIES_ATTRIBUTE: {}})
+
+
 def _relisted(module: nn.Module, stand_ins: dict[str, nn.Module]) -> dict[str, Any]:
     """Hosts also keep their children in plain lists, and run those."""
     twins = {child: stand_ins[key] for key, child in module._modules.items()}

@@ -1,0 +1,105 @@
+"""The router: one linear function of a small view's pooled features, the same for every view."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from anyangle._ensemble.grids import size_of
+from anyangle._ensemble.views import View, parse_views
+from anyangle._ensemble.warp import apply_view
+from anyangle._route.reader import Reader
+from anyangle._tensors import at_least_float32, from_bytes, to_bytes
+
+_SETTINGS, _WEIGHT, _NETWORK = "settings", "weight", "network."
+_SETTINGS_LENGTH = 1024
+"""Fixed, since some loaders drop a key whose shape differs."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    views: str
+    cost: float
+    side: int
+    """Views are shrunk to a square of this side."""
+    margin: float
+    """Views whose scores lie this close to the best one run too."""
+    held_out_accuracy: float
+    held_out_cost: float
+    """In arithmetic, against the plain model."""
+
+
+class Router(nn.Module):
+    weight: Tensor
+
+    def __init__(self, reader: Reader, weight: Tensor, settings: Settings) -> None:
+        super().__init__()
+        self.reader, self.settings, self.views = reader, settings, parse_views(settings.views)
+        self.register_buffer(_WEIGHT, weight)
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> Tensor:
+        """Scores (batch, views), whose softmax is the probability that a view is upright."""
+        return (view_features(self.reader, images, self.views, self.settings.side) * self.weight).sum(2)
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        network = {_NETWORK + key: tensor for key, tensor in self.reader.tensors().items()}
+        text = json.dumps({**asdict(self.settings), "taps": self.reader.taps, "tensors": len(network)})
+        return {_SETTINGS: to_bytes(text.ljust(_SETTINGS_LENGTH), self.weight.device), _WEIGHT: self.weight, **network}
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, Tensor], network: nn.Module, device: torch.device) -> "Router":
+        """`network` is a copy to take over, of which only the structure counts."""
+        weights = {key.removeprefix(_NETWORK): tensor for key, tensor in tensors.items() if key.startswith(_NETWORK)}
+        try:
+            saved = json.loads(from_bytes(tensors[_SETTINGS]))
+            reader = Reader(network, saved.pop("taps"))
+            if saved.pop("tensors") != len(weights):
+                raise ValueError("some of its tensors are missing")
+            router = Router(reader, tensors[_WEIGHT].to(device, copy=True), Settings(**saved))
+        except (KeyError, ValueError, TypeError, AttributeError) as error:
+            raise RuntimeError(f"The checkpoint's router is damaged, or from another network: {error!r}.") from error
+        reader.keep_only(weights, device)
+        return router
+
+
+def view_features(reader: Reader, images: Tensor, views: Sequence[View], side: int) -> Tensor:
+    """(batch, views, features), less each image's mean over its views, which says nothing of its turn."""
+    has_tilts = any(view.tilt for view in views)
+    if has_tilts:
+        images = _inscribed_disc(images)
+    # Shrinking once rounds differently at each turn, and in half precision that would change some picks.
+    if has_tilts or images.element_size() < 4 or torch.is_autocast_enabled(images.device.type):
+        small = [shrunk(apply_view(view, images), side) for view in views]
+    else:
+        once = shrunk(images, side)
+        small = [apply_view(view, once) for view in views]
+    features = reader(torch.stack(small, 1).flatten(0, 1)).unflatten(0, (-1, len(views)))
+    return features - features.mean(1, keepdim=True)
+
+
+def shrunk(images: Tensor, side: int) -> Tensor:
+    """To a square, whatever their shape: the router then meets the cells that it was fitted on."""
+    return F.interpolate(at_least_float32(images), side, mode="bilinear", antialias=True).to(images.dtype)
+
+
+def _inscribed_disc(images: Tensor) -> Tensor:
+    """Blank corners would give a tilted view away, whichever way its content is turned."""
+    diameter = min(size_of(images))
+    top, left = ((length - diameter) // 2 for length in size_of(images))
+    images = images[..., top : images.shape[2] - top, left : images.shape[3] - left]
+    rows, columns = (torch.arange(length, device=images.device) - (length - 1) / 2 for length in size_of(images))
+    return images * (torch.hypot(rows[:, None], columns) <= diameter / 2 - 1)
+
+
+def turn_probabilities(scores: Tensor, views: Sequence[View]) -> tuple[Tensor, Tensor]:
+    """The angles by which an image may be turned anticlockwise from upright, and their probabilities (batch, angles).
+
+    The mirror image of an upright one is upright too, so two views can stand for one angle.
+    """
+    angles = [round((90 * view.turns + view.tilt) * (1 if view.mirror else -1), 6) % 360 for view in views]
+    degrees, places = torch.tensor(angles, device=scores.device).unique(return_inverse=True)
+    return degrees, scores.new_zeros(len(scores), len(degrees)).index_add(1, places, scores.softmax(1))
