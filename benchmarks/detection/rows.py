@@ -21,12 +21,14 @@ ROWS = {
     "FRPC": ["MODEL.ANYANGLE.FRPC.ENABLED", True],
     "FME unaligned, augmented": [*FME, *AUGMENTED, "MODEL.ANYANGLE.FME.ALIGN", "none"],
 }
+FINE_TUNED = {"plain, fine-tuned": AUGMENTED, "FME, fine-tuned": FME + AUGMENTED}
+"""Digit rows that go on from the plain row's weights, as a user with a detector trained upright would."""
+FINE_TUNING_STEPS = 800
 WRAPPED = ["MODEL.ANYANGLE.WRAPPER.ENABLED", True]
 WRAPPERS = {
     "plain, wrapped": ("plain", WRAPPED),
     "plain, wrapped with mean": ("plain", [*WRAPPED, "MODEL.ANYANGLE.WRAPPER.REDUCE", "mean"]),
     "plain, routed": ("plain", [*WRAPPED, "MODEL.ANYANGLE.WRAPPER.ROUTE_BY", "router"]),
-    "plain, augmented, wrapped": ("plain, augmented", WRAPPED),
 }
 """Rows that train nothing: whose weights they use, and their keys."""
 TASKS = {
@@ -42,7 +44,7 @@ TASKS = {
 
 
 def rows_of(task: str) -> list[str]:
-    return [row for row in ROWS if task == "digits" or "unaligned" not in row]
+    return [*ROWS, *FINE_TUNED] if task == "digits" else [row for row in ROWS if "unaligned" not in row]
 
 
 def config(work: Path, task: str, row: str) -> CfgNode:
@@ -51,7 +53,10 @@ def config(work: Path, task: str, row: str) -> CfgNode:
     cfg.merge_from_file(config_file("faster_rcnn.yaml"))
     cfg.merge_from_file(str(Path(__file__).with_name("small.yaml")))
     cfg.merge_from_list([FME[0], False, AUGMENTED[0], "none", *TASKS[task]])
-    cfg.merge_from_list(ROWS[row] + wrapper)
+    cfg.merge_from_list((ROWS | FINE_TUNED)[row] + wrapper)
+    if row in FINE_TUNED:
+        cfg.MODEL.WEIGHTS = str(work / task / "plain" / "model_final.pth")
+        cfg.SOLVER.MAX_ITER = FINE_TUNING_STEPS
     cfg.DATASETS.TRAIN = (str(work / task / "data" / "train_0.json"),)
     cfg.OUTPUT_DIR = str(work / task / row.replace(",", "").replace(" ", "_"))
     return cfg

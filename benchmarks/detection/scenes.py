@@ -74,12 +74,13 @@ def write_digits(mnist: Path, folder: Path) -> None:
     splits = {
         "train": (data["x_train"][:50000], data["y_train"][:50000], 4000),
         "val": (data["x_train"][50000:], data["y_train"][50000:], 200),
-        "test": (data["x_test"], data["y_test"], 300),
+        "test": (data["x_test"], data["y_test"], 200),
     }
     for seed, (split, (images, labels, count)) in enumerate(splits.items()):
         images, labels = images[labels < 9], labels[labels < 9]
         for turn in TURNS[:1] if split == "train" else TURNS:
-            scenes = (_scene(images, labels, (seed, number), _angle(turn, number)) for number in range(count))
+            numbers = range(4 * count if (split, turn) == ("test", "any") else count)  # The closest comparison.
+            scenes = (_scene(images, labels, (seed, number), _angle(turn, number)) for number in numbers)
             _write(folder, f"{split}_{turn}", DIGITS, scenes)
 
 

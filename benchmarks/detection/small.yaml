@@ -12,6 +12,7 @@ MODEL:
   FPN:
     IN_FEATURES: [res2, res3, res4]
     OUT_CHANNELS: 64
+    NORM: GN
   ANCHOR_GENERATOR:
     SIZES: [[18, 26], [34, 44]]
   RPN:

@@ -15,7 +15,7 @@ from timing import median_milliseconds
 RESNET = ["MODEL.BACKBONE.NAME", "build_anyangle_resnet_fpn_backbone", "MODEL.ANYANGLE.TIMM.NAME", ""]
 BACKBONES = {
     "Detectron2's ResNet-50": [*RESNET, "MODEL.RESNETS.OUT_FEATURES", ["res2", "res3", "res4", "res5"]],
-    "timm's `resnet50`": [],
+    "timm's `resnet50`": ["MODEL.ANYANGLE.TIMM.NAME", "resnet50.a1_in1k"],
     "timm's `resnet18`": ["MODEL.ANYANGLE.TIMM.NAME", "resnet18.a1_in1k"],
     "timm's `convnext_atto`": ["MODEL.ANYANGLE.TIMM.NAME", "convnext_atto", "MODEL.ANYANGLE.TIMM.PRETRAINED", False],
 }

@@ -160,7 +160,7 @@ def test_weights_run_no_pickled_code(dataset, tmp_path, suffix):
 
 def test_an_evaluation_needs_every_weight(dataset, tmp_path):
     path = tmp_path / "few.pkl"
-    path.write_bytes(pickle.dumps({"model": {"backbone.fpn_lateral2.norm.bias": np.zeros(32)}, "__author__": "zoo"}))
+    path.write_bytes(pickle.dumps({"model": {"backbone.fpn_lateral2.bias": np.zeros(32)}, "__author__": "zoo"}))
     with pytest.raises(SystemExit, match=r"lacks.*roi_heads\.box_predictor"):
         train_net.main(
             arguments("faster_rcnn", tmp_path, "--test", dataset, "--eval-only", options={"MODEL.WEIGHTS": path})

@@ -8,12 +8,11 @@ MODEL:
     NAME: build_anyangle_timm_fpn_backbone
   ANYANGLE:
     TIMM:
-      NAME: resnet50.a1_in1k
+      NAME: resnet50.tv_in1k  # The a1 weights are larger, and under frozen norms SGD hardly moves them.
     FME:
       ENABLED: True
   FPN:
     IN_FEATURES: [res2, res3, res4, res5]
-    NORM: GN  # timm's weights give features of very different sizes, on which a bare FPN can diverge.
 INPUT:
   FORMAT: RGB
   MASK_FORMAT: bitmask  # Takes both polygons and run-length masks.

@@ -47,7 +47,7 @@ def _pooler(size: int) -> object:
 _detector = L(modeling.GeneralizedRCNN)(
     backbone=L(modeling.FPN)(
         bottom_up=L(timm_backbone)(
-            name="resnet50.a1_in1k",
+            name="resnet50.tv_in1k",
             pretrained=True,
             freeze_at=2,
             pixel_mean="${data.mean}",
@@ -56,7 +56,6 @@ _detector = L(modeling.GeneralizedRCNN)(
         ),
         in_features=["res2", "res3", "res4", "res5"],
         out_channels=_WIDTH,
-        norm="GN",
         top_block=L(LastLevelMaxPool)(),
     ),
     proposal_generator=L(proposal_generator.RPN)(
