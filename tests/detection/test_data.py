@@ -111,9 +111,11 @@ def test_a_file_from_a_labelling_tool_scores_like_a_clean_one(dataset, tmp_path,
         for annotation in data["annotations"]:
             del annotation["area"], annotation["iscrowd"], annotation["num_keypoints"]
             annotation["id"] -= 1
+        del data["annotations"][0]["keypoints"]
 
     name = register_dataset(rewritten(dataset, tmp_path / "größe.json", loosen, encoding))
     assert MetadataCatalog.get(name).thing_classes == ["near", "far"]
+    assert DatasetCatalog.get(name)[1]["annotations"][0]["keypoints"][2::3] == [0, 0, 0]
     mapper, evaluator = RotationMapper(True, [], "RGB"), COCOEvaluator(name)
     evaluator.reset()
     for record in DatasetCatalog.get(name):

@@ -195,6 +195,23 @@ def test_classes_and_a_views_own_neighbours_stay_apart_and_rotated_boxes_meet_in
     assert_close(merged.pred_boxes.tensor[0], torch.tensor([20.0, 20, 10, 31, 172]))
 
 
+def test_a_model_of_masks_alone_that_leaves_out_empty_results():
+    class BottomUp(nn.Module):
+        def forward(self, batch):
+            mask = batch[0]["image"] > 0
+            output = {"sem_seg": torch.cat([~mask, mask]).float(), "panoptic_seg": (mask[0].long(), None)}
+            if mask.shape[1] < mask.shape[2]:
+                fields = {"pred_masks": mask.float(), "pred_boxes": Boxes(torch.zeros(1, 4)), "scores": torch.ones(1)}
+                output["instances"] = Instances(mask.shape[1:], **fields)
+            return [output]
+
+    image = torch.zeros(1, 30, 20)
+    image[0, 2:9, 3:7] = 1
+    (output,) = wrap_detector(BottomUp().eval())([{"image": image}])
+    assert torch.equal(output["instances"].pred_masks, image)
+    assert torch.equal(output["panoptic_seg"][0], image[0].long())
+
+
 class KnowsUpright(nn.Module):
     """Sure of three objects while the bright row is on top. Otherwise surer still of one, in a wrong class."""
 

@@ -80,7 +80,9 @@ def _tidy(data: dict[str, Any]) -> None:
         image.update(
             file_name=image["file_name"].replace("\\", "/"), height=int(image["height"]), width=int(image["width"])
         )
-    for number, annotation in enumerate(data.get("annotations", ()), 1):
+    annotations = data.get("annotations", ())
+    unmarked = [0] * max((len(annotation.get("keypoints") or ()) for annotation in annotations), default=0)
+    for number, annotation in enumerate(annotations, 1):
         for field, ids in known.items():
             if annotation[field] not in ids:
                 raise ValueError(f"annotation {number} has the unknown {field} {annotation[field]!r}")
@@ -90,8 +92,8 @@ def _tidy(data: dict[str, Any]) -> None:
         # pycocotools never counts a match with id 0.
         annotation.update(id=number, bbox=box, iscrowd=int(annotation.get("iscrowd") or 0))
         annotation["area"] = annotation.get("area") or box[2] * box[3]
-        if keypoints := annotation.get("keypoints"):
-            annotation["num_keypoints"] = sum(visibility > 0 for visibility in keypoints[2::3])
+        if keypoints := annotation.get("keypoints") or unmarked:
+            annotation.update(keypoints=keypoints, num_keypoints=sum(seen > 0 for seen in keypoints[2::3]))
 
 
 def _records(json_file: str, folder: str, name: str) -> list[dict[str, Any]]:

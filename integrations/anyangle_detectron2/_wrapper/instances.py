@@ -37,7 +37,10 @@ def merge_instances(
     view_of = torch.repeat_interleave(torch.tensor([len(view) for view in views], device=scores.device))
     votes = scores * weights.to(scores)[view_of]
     box_field = next((name for name in ("pred_boxes", "proposal_boxes") if everything.has(name)), None)
+    if box_field and everything.has("pred_masks") and not everything.get(box_field).nonempty().any():
+        box_field = None  # Models that predict masks alone fill the boxes with zeros.
     boxes = everything.get(box_field) if box_field else BitMasks(everything.pred_masks).get_bounding_boxes()
+    boxes = boxes.to(scores.device)
     classes = everything.pred_classes if everything.has("pred_classes") else torch.zeros_like(view_of)
 
     members = _group(boxes, classes, votes, view_of, iou_threshold)

@@ -17,7 +17,9 @@ REDUCTIONS = ("confidence", "mean", "max")
 
 def _log_weight(output: Output) -> float:
     """A model is in more doubt about a view unlike those it trained on. The constants come from validation scenes."""
-    if "instances" in output:
+    # Panoptic-DeepLab gives no list of segments, and leaves its instances out where it finds none.
+    is_bottom_up = "panoptic_seg" in output and output["panoptic_seg"][1] is None
+    if "instances" in output and not is_bottom_up:
         scores = scores_of(output["instances"]).clamp(0, 1)
         sure, doubtful = scores.square().sum().item(), (scores * (1 - scores)).sum().item()
         # The added doubt keeps one lucky detection from outweighing many good ones.
@@ -54,8 +56,10 @@ def merge_outputs(outputs: Iterable[Output], model: nn.Module, reduce: str, iou_
                 semantic = semantic.maximum(maps) if reduce == "max" else semantic.lerp(maps, weights[-1].item())
 
     merged = dict(views[int(weights.argmax())])  # Segments from different views cannot be averaged.
-    for key in merged.keys() & INSTANCE_KEYS:
-        instances = [view[key] for view in views]
+    for key in INSTANCE_KEYS:
+        if not (found := [view[key] for view in views if key in view]):
+            continue
+        instances = [view.get(key, found[0][:0]) for view in views]
         limits = _limits(model) if key == "instances" else Limits(0.0, 0)
         # The surest view keeps its scores, or an object that only one view finds would fall below the threshold.
         relative = weights if reduce == "mean" else weights / weights.max()
