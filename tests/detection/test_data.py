@@ -110,7 +110,7 @@ def test_a_file_from_a_labelling_tool_scores_like_a_clean_one(dataset, tmp_path,
             image.update(file_name=f".\\{image['file_name']}", width=float(image["width"]))
         for annotation in data["annotations"]:
             del annotation["area"], annotation["iscrowd"], annotation["num_keypoints"]
-            annotation["id"] -= 1
+            annotation.update(id=annotation["id"] - 1, keypoints=[str(value) for value in annotation["keypoints"]])
         del data["annotations"][0]["keypoints"]
 
     name = register_dataset(rewritten(dataset, tmp_path / "größe.json", loosen, encoding))
@@ -132,6 +132,8 @@ def test_a_file_from_a_labelling_tool_scores_like_a_clean_one(dataset, tmp_path,
     [
         (lambda data: data.pop("categories"), "'categories' is missing"),
         (lambda data: data["images"][0].pop("height"), "'height' is missing"),
+        (lambda data: data["images"][0].update(width=math.inf), "the size of 0.png must be finite"),
+        (lambda data: data["annotations"][0].update(bbox=[1, 2, math.nan, 4]), "bbox of annotation 1 must be finite"),
         (lambda data: data["images"][0].update(id=1), "two of its images share an id"),
         (lambda data: data["annotations"][1].update(category_id=9), "annotation 2 has the unknown category_id 9"),
         (lambda data: data["annotations"][0].update(bbox=[]), "annotation 1 has a bbox of 0 numbers"),

@@ -1,8 +1,10 @@
 """COCO-format data sets, named by their path."""
 
 import atexit
+import contextlib
 import functools
 import json
+import math
 import os
 import re
 import tempfile
@@ -77,23 +79,30 @@ def _tidy(data: dict[str, Any]) -> None:
         if not entries or len(known[field]) < len(entries):
             raise ValueError(f"two of its {kind} share an id" if entries else f"it has no {kind}")
     for image in data["images"]:
-        image.update(
-            file_name=image["file_name"].replace("\\", "/"), height=int(image["height"]), width=int(image["width"])
-        )
+        height, width = _numbers([image["height"], image["width"]], f"the size of {image['file_name']}")
+        image.update(file_name=image["file_name"].replace("\\", "/"), height=int(height), width=int(width))
     annotations = data.get("annotations", ())
     unmarked = [0] * max((len(annotation.get("keypoints") or ()) for annotation in annotations), default=0)
     for number, annotation in enumerate(annotations, 1):
         for field, ids in known.items():
             if annotation[field] not in ids:
                 raise ValueError(f"annotation {number} has the unknown {field} {annotation[field]!r}")
-        box = [float(value) for value in annotation["bbox"]]
+        box = _numbers(annotation["bbox"], f"the bbox of annotation {number}")
         if len(box) not in (4, 5):
             raise ValueError(f"annotation {number} has a bbox of {len(box)} numbers, not 4 or 5")
         # pycocotools never counts a match with id 0.
         annotation.update(id=number, bbox=box, iscrowd=int(annotation.get("iscrowd") or 0))
-        annotation["area"] = annotation.get("area") or box[2] * box[3]
-        if keypoints := annotation.get("keypoints") or unmarked:
+        annotation["area"] = float(annotation.get("area") or box[2] * box[3])
+        if keypoints := _numbers(annotation.get("keypoints") or unmarked, f"the keypoints of annotation {number}"):
             annotation.update(keypoints=keypoints, num_keypoints=sum(seen > 0 for seen in keypoints[2::3]))
+
+
+def _numbers(values: Sequence[Any], what: str) -> list[float]:
+    with contextlib.suppress(TypeError, ValueError):
+        numbers = [float(value) for value in values]
+        if all(map(math.isfinite, numbers)):
+            return numbers
+    raise ValueError(f"{what} must be finite numbers, not {values}")
 
 
 def _records(json_file: str, folder: str, name: str) -> list[dict[str, Any]]:
