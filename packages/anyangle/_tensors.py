@@ -1,5 +1,6 @@
 """Small facts about tensors and torch's calling conventions."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -43,9 +44,31 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def is_autocast(tensor: Tensor) -> bool:
+    return tensor.device.type != "meta" and torch.is_autocast_enabled(tensor.device.type)
+
+
 def is_traced() -> bool:
     """Whether a graph is being recorded, which would fix any choice made from the input's size."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_eager() -> bool:
+    """Whether new tensors are real ones, which may be kept. Under a dispatch mode they may be fake."""
+    return not is_traced() and not torch._C._len_torch_dispatch_stack()
+
+
+def constant(table: Callable[[int], Any], size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A table as a tensor. It is kept, since a copy to an accelerator makes the host wait."""
+    if not is_eager():
+        return torch.tensor(table(size), dtype=dtype, device=device)
+    return _kept_constant(table, size, dtype, device)
+
+
+@functools.cache
+def _kept_constant(table: Callable[[int], Any], size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(table(size), dtype=dtype, device=device)
 
 
 class Redirect(TorchFunctionMode):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyangle._conv.pooled import Index, PooledConv
 from anyangle._conv.symmetries import fold
-from anyangle._tensors import Pair, at_least_float32
+from anyangle._tensors import Pair, at_least_float32, constant
 
 
 class DftConv(PooledConv):
@@ -18,9 +18,18 @@ class DftConv(PooledConv):
     """
 
     def bank(self, weight: Tensor) -> Tensor:
-        table = torch.tensor(self.symmetry.weight_table(self.size), dtype=weight.dtype, device=weight.device)
+        table = self._table(weight)
         terms = table.flatten(0, 1) @ weight.flatten(2).flatten(0, 1).T
         return terms.view(*table.shape[:2], *weight.shape[:2]).transpose(1, 2).flatten(2)[..., None, None]
+
+    def unbank(self, grad_bank: Tensor) -> Tensor:
+        table = self._table(grad_bank)
+        terms = grad_bank.flatten(2).unflatten(2, (table.shape[1], -1)).transpose(1, 2)
+        taps = terms.flatten(0, 1).flatten(1).T @ table.flatten(0, 1)
+        return taps.view(*terms.shape[2:], self.size, self.size)
+
+    def _table(self, like: Tensor) -> Tensor:
+        return constant(self.symmetry.weight_table, self.size, like.dtype, like.device)
 
     def term_geometry(self) -> tuple[Pair, Pair, int]:
         return (1, 1), (1, 1), self.groups

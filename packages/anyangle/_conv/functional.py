@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from anyangle._checks import check_choice, check_images
 from anyangle._conv.dft import DftConv
 from anyangle._conv.filters import FilterChoice, Share, shares_of
-from anyangle._conv.pooled import PooledConv, channels_first, channels_last
+from anyangle._conv.kept import KeptBanks
+from anyangle._conv.parts import Layer, Part, PoolVariants
+from anyangle._conv.pooled import PooledConv
 from anyangle._conv.stacked import StackedConv
 from anyangle._conv.symmetries import SYMMETRIES, Symmetry
-from anyangle._tensors import in_layout_of, pair
+from anyangle._tensors import is_autocast, pair
 
 
 def kernel_problem(kernel_size: Sequence[int]) -> str | None:
@@ -73,16 +74,17 @@ def pooled_conv2d(
     *,
     kinds: Tensor,
     shares: tuple[Share, ...],
+    kept: KeptBanks | None = None,
 ) -> Tensor:
     """Run each kind's filters as one convolution, and put the channels back in order."""
     operands = (input, weight, bias)
     if has_torch_function(operands):
         # To tensor subclasses and to the tracing of grids, this is one operation, as conv2d is.
         arguments = (*operands, stride, padding, dilation, groups)
-        return handle_torch_function(pooled_conv2d, operands, *arguments, kinds=kinds, shares=shares)
+        return handle_torch_function(pooled_conv2d, operands, *arguments, kinds=kinds, shares=shares, kept=kept)
     if input.ndim == 3:
         batched = input[None], weight, bias, stride, padding, dilation, groups
-        return pooled_conv2d(*batched, kinds=kinds, shares=shares)[0]
+        return pooled_conv2d(*batched, kinds=kinds, shares=shares, kept=kept)[0]
 
     size, stride, dilation = weight.shape[-1], pair(stride), pair(dilation)
     if isinstance(padding, str):
@@ -92,39 +94,23 @@ def pooled_conv2d(
         padding = [step * (size // 2) * (padding == "same") for step in dilation]
     above, left = pair(padding)
     _check_input(input, weight, groups, (above, left), dilation)
-    dtype = _compute_dtype(input)
-    pixels = F.pad(channels_last(input.to(dtype)), (0, 0, left, left, above, above)).contiguous()
-
-    filters = len(weight)
-    order = (kinds.long() * filters + torch.arange(filters, device=kinds.device)).argsort()
     parts = []
-    for symmetry, share, chosen in zip(
-        (None, *SYMMETRIES), shares, order.split([share.filters for share in shares]), strict=True
-    ):
-        if share.filters == 0:
-            continue
-        part_weight = weight if share.filters == filters else weight.index_select(0, chosen)
-        part_pixels = pixels
-        if not share.reads_all_groups:
-            read = chosen[:: share.filters // share.groups] // (filters // groups)
-            channels = torch.arange(pixels.shape[3], device=read.device).view(groups, -1)[read].flatten()
-            part_pixels = _select_channels(pixels, channels)
-        if symmetry is None:
-            plain = F.conv2d(channels_first(part_pixels), part_weight, None, stride, 0, dilation, share.groups)
-            parts.append(channels_last(plain))
-        else:
+    for symmetry, share in zip((None, *SYMMETRIES), shares, strict=True):
+        if share.filters and symmetry is None:
+            parts.append(Part(share, None))
+        elif share.filters and symmetry is not None:
             path = _faster_path(symmetry, weight.shape[1], share.filters // share.groups, share.groups)
-            parts.append(path(symmetry, size, stride, dilation, share.groups)(part_pixels, part_weight))
+            parts.append(Part(share, path(symmetry, size, stride, dilation, share.groups)))
+    layer = Layer(parts, stride, (above, left), dilation, groups, _compute_dtype(input))
 
-    output = parts[0] if len(parts) == 1 else _select_channels(torch.cat(parts, dim=3), order.argsort())
-    if bias is not None:
-        output = output + bias.to(dtype)
-    return in_layout_of(channels_first(output), input)
-
-
-def _select_channels(pixels: Tensor, channels: Tensor) -> Tensor:
-    # index_select is several times faster on a matrix.
-    return pixels.flatten(0, 2).index_select(1, channels).view(*pixels.shape[:3], len(channels))
+    if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad) and not torch.jit.is_tracing():
+        if kept is not None:
+            kept.clear()
+        output = PoolVariants.apply(input, weight, kinds, layer)[0]
+    else:
+        banks = layer.banks(weight, kinds) if kept is None else kept.get(layer, weight, kinds, layer.banks)
+        output = layer.forward(input, banks, kinds, find_winners=False)[0]
+    return output if bias is None else output + bias.to(layer.dtype)[:, None, None]
 
 
 def _faster_path(symmetry: Symmetry, channels: int, filters: int, groups: int) -> type[PooledConv]:
@@ -142,9 +128,8 @@ def _faster_path(symmetry: Symmetry, channels: int, filters: int, groups: int) -
 
 
 def _compute_dtype(input: Tensor) -> torch.dtype:
-    device = input.device.type
-    is_autocast = device != "meta" and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_autocast and input.dtype != torch.float64 else input.dtype
+    is_cast = is_autocast(input) and input.dtype != torch.float64
+    return torch.get_autocast_dtype(input.device.type) if is_cast else input.dtype
 
 
 def _check_input(input: Tensor, weight: Tensor, groups: int, padding: Sequence[int], dilation: Sequence[int]) -> None:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from anyangle._conv.filters import FilterChoice, Share, shares_of
 from anyangle._conv.functional import kernel_problem, pooled_conv2d
+from anyangle._conv.kept import KeptBanks
 from anyangle._grafts import Graft
-from anyangle._tensors import Redirect
+from anyangle._tensors import Redirect, is_traced
 
 KINDS_KEY = "anyangle_kinds"
 
@@ -21,27 +22,28 @@ class PoolsFilters(Graft):
     groups: int
     anyangle_kinds: Tensor
     _anyangle_choice: FilterChoice
+    _anyangle_kept: KeptBanks
     _anyangle_shares: tuple[Share, ...]
 
     @staticmethod
     def attach(module: Any, settings: FilterChoice) -> None:
-        module._anyangle_choice = settings
+        module._anyangle_choice, module._anyangle_kept = settings, KeptBanks()
         module._anyangle_shares = layer_shares(module, settings)
         module.register_buffer(KINDS_KEY, settings.kinds(module.weight, module.groups))
 
     @staticmethod
     def detach(module: Any) -> None:
-        del module._anyangle_choice, module._anyangle_shares, module.anyangle_kinds
+        del module._anyangle_choice, module._anyangle_kept, module._anyangle_shares, module.anyangle_kinds
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         own_shape, kinds, shares = self.weight.shape, self.anyangle_kinds, self._anyangle_shares
-        pooled = []
+        kept, pooled = None if is_traced() else self._anyangle_kept, []
 
         def convolve(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if weight.shape != own_shape:  # Some other filter that the layer holds, such as a blur.
                 return F.conv2d(input, weight, *args, **kwargs)
             pooled.append(True)
-            return pooled_conv2d(input, weight, *args, **kwargs, kinds=kinds, shares=shares)
+            return pooled_conv2d(input, weight, *args, **kwargs, kinds=kinds, shares=shares, kept=kept)
 
         with Redirect(F.conv2d, convolve):
             output = super().forward(*args, **kwargs)
@@ -57,6 +59,7 @@ class PoolsFilters(Graft):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         was_meta = self.anyangle_kinds.is_meta
+        self._anyangle_kept.clear()
         result = super()._apply(fn, *args, **kwargs)
         if was_meta:
             # `to_empty` leaves any bytes in the weights and the kinds, so there is nothing to choose by.

@@ -5,7 +5,6 @@ Pixels here are channels-last by shape: (images, rows, columns, channels).
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +28,11 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.permute(0, 2, 3, 1)
 
 
+def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    """Unlike `cat`, it does not copy a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
 @dataclass
 class PooledConv:
     """One convolution's geometry. A subclass says how the responses to all variants are computed.
@@ -45,6 +49,9 @@ class PooledConv:
 
     def bank(self, weight: Tensor) -> Tensor:
         """(terms, filters, channels in a group, rows, columns)."""
+        raise NotImplementedError
+
+    def unbank(self, grad_bank: Tensor) -> Tensor:
         raise NotImplementedError
 
     def term_geometry(self) -> tuple[Pair, Pair, int]:
@@ -64,14 +71,6 @@ class PooledConv:
     def unfinish(self, grad_best: Tensor, winners: Tensor) -> Iterable[Tensor]:
         raise NotImplementedError
 
-    def __call__(self, pixels: Tensor, weight: Tensor) -> Tensor:
-        """Pool over the variants of `weight`, on pixels that are padded already."""
-        bank = self.bank(weight).to(pixels.dtype)
-        is_training = torch.is_grad_enabled() and (pixels.requires_grad or bank.requires_grad)
-        if is_training and not torch.jit.is_tracing():
-            return _PoolVariants.apply(pixels, bank, self)[0]
-        return self.pool(pixels, bank, find_winners=False)[0]
-
     def pool(self, pixels: Tensor, bank: Tensor, find_winners: bool) -> list[Tensor]:
         stride, dilation, groups = self.term_geometry()
         tiles = []
@@ -82,7 +81,39 @@ class PooledConv:
             ]
             tiles.append([result.flatten(0, 1) for result in self.finish(products, find_winners)])
         images_and_rows = (pixels.shape[0], self.output_size(pixels)[0])
-        return [torch.cat(parts).view(*images_and_rows, *parts[0].shape[1:]) for parts in zip(*tiles, strict=True)]
+        return [joined(parts, 0).unflatten(0, images_and_rows) for parts in zip(*tiles, strict=True)]
+
+    def unpool(
+        self,
+        pixels: Tensor,
+        bank: Tensor,
+        winners: Tensor,
+        grad_best: Tensor,
+        grad_pixels: Tensor | None,
+        for_bank: bool,
+    ) -> Tensor | None:
+        """Add to the pixels' gradient, and give the bank's. The terms are recomputed tile by tile."""
+        stride, dilation, groups = self.term_geometry()
+        geometry = (None, stride, (0, 0), dilation, False, (0, 0), groups, (grad_pixels is not None, for_bank, False))
+        totals: list[Tensor] = []
+        for source, target in self.tiles(pixels, bank):
+            grads = [
+                torch.ops.aten.convolution_backward(
+                    channels_first(grad.to(bank)), channels_first(term.to(bank)), filters, *geometry
+                )
+                for grad, term, filters in zip(
+                    self.unfinish(grad_best[target], winners[target]),
+                    self.expand(pixels[source]),
+                    bank.unbind(),
+                    strict=True,
+                )
+            ]
+            if grad_pixels is not None:
+                self.add_unexpanded(grad_pixels[source], [channels_last(grad[0]) for grad in grads])
+            if for_bank:
+                own = [at_least_float32(grad[1]) for grad in grads]
+                totals = [total.add_(grad) for total, grad in zip(totals, own, strict=True)] if totals else own
+        return torch.stack(totals) if for_bank else None
 
     def output_size(self, pixels: Tensor) -> Pair:
         rows, columns = ((pixels.shape[1 + axis] - self.reach(axis)) // self.stride[axis] + 1 for axis in (0, 1))
@@ -109,41 +140,3 @@ class PooledConv:
                 bottom = min(top + band, rows)
                 source = slice(top * self.stride[0], (bottom - 1) * self.stride[0] + self.reach(0))
                 yield (batch, source), (batch, slice(top, bottom))
-
-
-class _PoolVariants(torch.autograd.Function):
-    """Keeps the input and one byte for each output, and recomputes the terms tile by tile."""
-
-    @staticmethod
-    def forward(pixels: Tensor, bank: Tensor, conv: PooledConv) -> tuple[Tensor, Tensor]:
-        best, winners = conv.pool(pixels, bank, find_winners=True)
-        return best, winners
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        pixels, bank, ctx.conv = inputs
-        ctx.save_for_backward(pixels, bank, output[1])
-        ctx.mark_non_differentiable(output[1])
-
-    @staticmethod
-    def backward(ctx: Any, grad_best: Tensor, _: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        pixels, bank, winners = ctx.saved_tensors
-        conv: PooledConv = ctx.conv
-        stride, dilation, groups = conv.term_geometry()
-        geometry = (None, stride, (0, 0), dilation, False, (0, 0), groups, (*ctx.needs_input_grad[:2], False))
-        grad_pixels = at_least_float32(torch.zeros_like(pixels)) if ctx.needs_input_grad[0] else None
-        grad_bank = at_least_float32(torch.zeros_like(bank)) if ctx.needs_input_grad[1] else None
-        grad_best = grad_best.contiguous()
-        for source, target in conv.tiles(pixels, bank):
-            grad_products = conv.unfinish(grad_best[target], winners[target])
-            grad_terms = []
-            for index, (grad, term) in enumerate(zip(grad_products, conv.expand(pixels[source]), strict=True)):
-                grad_term, grad_filters, _ = torch.ops.aten.convolution_backward(
-                    channels_first(grad.to(bank)), channels_first(term.to(bank)), bank[index], *geometry
-                )
-                grad_terms.append(grad_term)
-                if grad_bank is not None:
-                    grad_bank[index].add_(grad_filters)
-            if grad_pixels is not None:
-                conv.add_unexpanded(grad_pixels[source], [channels_last(grad) for grad in grad_terms])
-        return grad_pixels, grad_bank, None

@@ -7,18 +7,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyangle._conv.pooled import PooledConv, channels_first
-from anyangle._tensors import Pair
+from anyangle._tensors import Pair, constant
 
 
 class StackedConv(PooledConv):
     """It wins where there are too few channels to pay for the transforms."""
 
     def bank(self, weight: Tensor) -> Tensor:
-        sources = torch.tensor(self.symmetry.variants(self.size), device=weight.device)
+        sources = constant(self.symmetry.variants, self.size, torch.long, weight.device)
         # Moving whole planes is much faster than gathering single weights, and gives channels-last filters.
         taps = weight.flatten(2).permute(2, 0, 1).contiguous().index_select(0, sources.flatten())
         variants = taps.unflatten(0, (-1, self.size, self.size)).permute(0, 3, 1, 2, 4).flatten(0, 1)
         return channels_first(variants)[None]
+
+    def unbank(self, grad_bank: Tensor) -> Tensor:
+        sources = constant(self.symmetry.variants, self.size, torch.long, grad_bank.device)
+        planes = grad_bank[0].unflatten(0, (self.symmetry.order, -1)).permute(0, 3, 4, 1, 2).flatten(0, 2)
+        taps = planes.new_zeros(self.size**2, *planes.shape[1:]).index_add(0, sources.flatten(), planes)
+        return taps.permute(1, 2, 0).unflatten(2, (self.size, self.size))
 
     def _copies(self) -> int:
         # Repeating the input keeps a depthwise layer depthwise, which backends run far faster.
