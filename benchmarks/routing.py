@@ -15,11 +15,12 @@ import torch
 import ttach
 from torch import Tensor, nn
 
-from anyangle import FME, Route, calibrate, convert_model, orientation
+from anyangle import FME, Route, calibrate, convert_model
 from photos import accuracy, logits, read
 
-DIAL = (1.2, 1.5, 2, 3, 4)
-BATCHES = (1, 16)
+DIAL = (1.2, 1.5, 2, 4)
+FEW = 64
+"""The photos that also run one by one, and at each turn."""
 DEFAULT = f"Route(cost={Route().cost:g})"
 
 
@@ -61,18 +62,18 @@ def with_equiadapt(plain: nn.Module, upright: Tensor, epochs: int = 20) -> nn.Mo
     return nn.Sequential(canonicaliser, plain).eval()
 
 
-def measure(methods: dict[str, nn.Module], images: Tensor) -> tuple[dict[str, Tensor], dict[tuple[str, int], float]]:
-    """A router's cost depends on the image, so every photo is timed."""
+def measure(methods: dict[str, nn.Module], images: Tensor, size: int) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """The outputs, and the time against the first method. A router's cost depends on the image, so each is timed."""
     outputs, seconds = defaultdict(list), defaultdict(float)
     for model in methods.values():
-        model(images[:16]), model(images[:1])
-    for chunk in images.split(max(BATCHES)):
+        model(images[:1])
+    for chunk in images.split(16):
         for name, model in methods.items():
-            for size in BATCHES:
-                start = time.perf_counter()
-                outputs[name, size] += [model(batch) for batch in chunk.split(size)]
-                seconds[name, size] += time.perf_counter() - start
-    return {key: torch.cat(value) for key, value in outputs.items()}, seconds
+            start = time.perf_counter()
+            outputs[name] += [model(batch) for batch in chunk.split(size)]
+            seconds[name] += time.perf_counter() - start
+    first = next(iter(seconds.values()))
+    return {name: torch.cat(each) for name, each in outputs.items()}, {name: seconds[name] / first for name in methods}
 
 
 def compare(name: str, data: Path, has_equiadapt: bool, panel: plt.Axes) -> None:
@@ -81,31 +82,30 @@ def compare(name: str, data: Path, has_equiadapt: bool, panel: plt.Axes) -> None
     shown, images, labels = photos[::2], photos[1::2].contiguous(), classes[1::2]
     peer, wrapper = best_ttach(plain, images, labels)
     methods = {"plain, upright": plain, peer: wrapper}
-    if has_equiadapt:
-        methods["equiadapt"] = with_equiadapt(plain, shown)
     methods["FME()"] = convert_model(copy.deepcopy(plain), FME())
     methods['Route(by="confidence")'] = convert_model(copy.deepcopy(plain), Route(by="confidence"))
+    if has_equiadapt:
+        methods["equiadapt"] = with_equiadapt(plain, shown)
     notes = defaultdict(lambda: " | ")
     for cost in DIAL:
         row, start = f"Route(cost={cost:g})", time.perf_counter()
         methods[row] = calibrate(convert_model(copy.deepcopy(plain), Route(cost=cost)), shown.split(16))
-        elapsed = time.perf_counter() - start
-        notes[row] = f"{100 * (orientation(methods[row], images).degrees == 0).float().mean():.0f} | {elapsed:.0f}"
+        held_out = methods[row]._anyangle_router.settings.held_out_accuracy
+        notes[row] = f"{100 * held_out:.0f} | {time.perf_counter() - start:.0f}"
 
-    outputs, seconds = measure(methods, images)
-    print(f"\n| `{name}` | top-1 % | time, batch 1 | time, batch 16 | turn found, % | calibration, s |\n{'|---' * 6}|")
-    points = {}
+    few = images[:FEW]
+    (alone, single), (outputs, batched) = measure(methods, few, 1), measure(methods, images, 16)
+    print(f"\n| `{name}` | top-1 % | time, batch 1 | time, batch 16 | held-out turns found, % | calibration, s |")
+    print("|---" * 6 + "|")
+    points = {row: (batched[row], accuracy(outputs[row], labels)) for row in methods}
     for row in methods:
-        costs = [seconds[row, size] / seconds["plain, upright", size] for size in BATCHES]
-        points[row] = costs[-1], accuracy(outputs[row, BATCHES[-1]], labels)
-        print(f"| {row} | {points[row][1]:.1f} | {' | '.join(f'{cost:.2f}×' for cost in costs)} | {notes[row]} |")
-    turned = [logits(methods[DEFAULT], images.rot90(turns, (2, 3))) for turns in range(4)]
-    speeds = " and ".join(f"{seconds[peer, size] / seconds[DEFAULT, size]:.2f}×" for size in BATCHES)
+        print(f"| {row} | {points[row][1]:.1f} | {single[row]:.2f}× | {batched[row]:.2f}× | {notes[row]} |")
+    upright = outputs[DEFAULT][:FEW]
+    by_turn = max((logits(methods[DEFAULT], few.rot90(turns, (2, 3))) - upright).abs().max() for turns in (1, 2, 3))
     print(
-        f"\n{DEFAULT}: {speeds} ttach's throughput; "
-        f"top-1 by turn {[round(accuracy(each, labels), 1) for each in turned]}; "
-        f"largest change of a logit {max((each - turned[0]).abs().max() for each in turned):.1e} by turn, "
-        f"{(outputs[DEFAULT, 1] - outputs[DEFAULT, 16]).abs().max():.1e} by batch",
+        f"\n{DEFAULT}: {single[peer] / single[DEFAULT]:.2f}× and {batched[peer] / batched[DEFAULT]:.2f}× ttach's "
+        f"throughput; a logit changes by at most {by_turn:.1e} with the turn, "
+        f"{(alone[DEFAULT] - upright).abs().max():.1e} with the batch",
         flush=True,
     )
 
@@ -122,12 +122,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="ImageNet photos, in folders named by WordNet id")
     parser.add_argument("--plot", type=Path, default=Path("routing.png"))
-    parser.add_argument("--equiadapt", action="store_true", help="add a row for it; needs `pip install equiadapt`")
+    parser.add_argument(
+        "--equiadapt", action="store_true", help="add its row for resnet18; needs `pip install equiadapt`"
+    )
     arguments = parser.parse_args()
     torch.manual_seed(0)
     figure, panels = plt.subplots(1, 2, figsize=(9, 4.2), layout="constrained")
     for name, panel in zip(("resnet18", "resnet50"), panels, strict=True):
-        compare(name, arguments.data, arguments.equiadapt, panel)
+        compare(name, arguments.data, arguments.equiadapt and name == "resnet18", panel)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(arguments.plot, dpi=100)
 

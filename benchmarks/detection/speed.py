@@ -15,7 +15,6 @@ from timing import median_milliseconds
 RESNET = ["MODEL.BACKBONE.NAME", "build_anyangle_resnet_fpn_backbone", "MODEL.ANYANGLE.TIMM.NAME", ""]
 BACKBONES = {
     "Detectron2's ResNet-50": [*RESNET, "MODEL.RESNETS.OUT_FEATURES", ["res2", "res3", "res4", "res5"]],
-    "timm's `resnet50`": ["MODEL.ANYANGLE.TIMM.NAME", "resnet50.a1_in1k"],
     "timm's `resnet18`": ["MODEL.ANYANGLE.TIMM.NAME", "resnet18.a1_in1k"],
     "timm's `convnext_atto`": ["MODEL.ANYANGLE.TIMM.NAME", "convnext_atto", "MODEL.ANYANGLE.TIMM.PRETRAINED", False],
 }
@@ -38,7 +37,7 @@ def ratio(plain: torch.nn.Module, ours: torch.nn.Module, size: tuple[int, ...], 
             if is_training:
                 sum(each.mean() for each in maps.values()).backward()
 
-    times = median_milliseconds({"plain": lambda: run(plain), "ours": lambda: run(ours)}, rounds=3)
+    times = median_milliseconds({"plain": lambda: run(plain), "ours": lambda: run(ours)}, rounds=2)
     return f"{times['ours'] / times['plain']:.2f}×"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 from anyangle._checks import check_images
 from anyangle._ensemble.grids import Grid, GridTracer, Lattice, centred, size_of
@@ -42,34 +42,50 @@ class Ensemble:
         count = images.shape[0]
         merges: list[Any] = []
         for views, batch in self._batches(images, owner):
-            batch = self.laid_out(batch, images)
-            tracer = GridTracer(size_of(batch))
-            with contextlib.nullcontext() if self.align == "none" else tracer:
-                outputs, structure = tree_flatten(network(batch))
-            tracer.padded = []
+            outputs, structure, tracer = self.trace(network, batch)
             if not merges:
                 merges = [_Merge(self, images) if isinstance(leaf, Tensor) else leaf for leaf in outputs]
             for merge, output in zip(merges, outputs, strict=True):
                 if isinstance(merge, _Merge):
-                    check_output(output, batch)
                     grid = tracer.grid_of(size_of(output)) if output.ndim == 4 else None
                     for index, view in enumerate(views):
                         merge.add(view, output[index * count : (index + 1) * count], grid)
+            del outputs, batch  # Or they would stay alive through the next view.
         return tree_unflatten([leaf.result() if isinstance(leaf, _Merge) else leaf for leaf in merges], structure)
+
+    def trace(self, network: Callable[[Tensor], Any], batch: Tensor) -> tuple[list[Any], TreeSpec, GridTracer]:
+        """The network's outputs as a flat list, their nesting, and the grids of their maps."""
+        tracer = GridTracer(size_of(batch))
+        with contextlib.nullcontext() if self.align == "none" else tracer:
+            outputs, structure = tree_flatten(network(batch))
+        tracer.padded = []
+        for output in outputs:
+            if isinstance(output, Tensor):
+                _check_output(output, batch)
+        return outputs, structure, tracer
 
     def around(self, method: Callable[..., Any], owner: nn.Module, images: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Call `method(images, *args, **kwargs)` in the ensemble."""
         check_one_map(owner, args, kwargs)
-        return self(lambda batch: call_on_views(method, batch, images, args, kwargs), images, owner)
+        check_images(images)
+
+        def run(images: Tensor, args: Any, kwargs: Any) -> Any:
+            return self(lambda batch: call_on_views(method, batch, images, args, kwargs), images, owner)
+
+        if is_traced() or torch.is_grad_enabled() or not images.is_cpu or not self.may_split(images, owner):
+            return run(images, args, kwargs)
+        return _in_chunks(run, images, args, kwargs)
 
     def _batches(self, images: Tensor, owner: nn.Module) -> Iterator[tuple[list[View], Tensor]]:
         if not is_traced() and self.may_split(images, owner):
             for view in self.views:
-                yield [view], torch.cat([self._apply(view, images)])  # A copy: hosts may work in place.
+                # A copy: hosts may work in place.
+                yield [view], self.laid_out(torch.cat([self._apply(view, images)]), images)
             return
         turned = [self._apply(view, images) for view in self.views]
         for group in by_shape(turned):
-            yield [self.views[index] for index in group], torch.cat([turned[index] for index in group])
+            batch = torch.cat([turned[index] for index in group])
+            yield [self.views[index] for index in group], self.laid_out(batch, images)
 
     def laid_out(self, batch: Tensor, images: Tensor) -> Tensor:
         return in_fast_layout(batch) if self.takes_any_layout and batch.is_cpu else in_layout_of(batch, images)
@@ -85,6 +101,32 @@ class Ensemble:
             module.training or (isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None)
             for module in owner.modules()
         )
+
+
+def _in_chunks(run: Callable[[Tensor, Any, Any], Any], images: Tensor, args: Any, kwargs: Any) -> Any:
+    """A few images at a time: on a CPU, large maps leave the cache and fault in fresh pages."""
+    count, step = len(images), max(1, _MOST_STACKED_PIXELS // math.prod(size_of(images)))
+    if count <= step:
+        return run(images, args, kwargs)
+
+    def for_all_images(part: Tensor) -> Tensor:
+        layout = torch.contiguous_format if part.is_contiguous() else torch.channels_last
+        return torch.empty(count, *part.shape[1:], dtype=part.dtype, device=part.device, memory_format=layout)
+
+    merged: list[Any] = []
+    for start in range(0, count, step):
+        rows = slice(start, start + step)
+        outputs, structure = tree_flatten(run(images[rows], *for_rows((args, kwargs), rows, count)))
+        merged = merged or tree_map_only(Tensor, for_all_images, outputs)
+        for whole, part in zip(merged, outputs, strict=True):
+            if isinstance(whole, Tensor):
+                whole[rows] = part
+    return tree_unflatten(merged, structure)
+
+
+def for_rows(arguments: Any, rows: slice | Tensor, count: int) -> Any:
+    """Cut down the arguments that have a value for each of `count` images."""
+    return tree_map_only(Tensor, lambda each: each[rows] if each.ndim and len(each) == count else each, arguments)
 
 
 def by_shape(batches: Sequence[Tensor]) -> list[list[int]]:
@@ -119,7 +161,7 @@ def call_on_views(method: Callable[..., Any], batch: Tensor, images: Tensor, arg
     return method(batch, *args, **kwargs)
 
 
-def check_output(output: Tensor, batch: Tensor) -> None:
+def _check_output(output: Tensor, batch: Tensor) -> None:
     if output.ndim not in (1, 2, 4) or output.shape[0] != batch.shape[0]:
         raise ValueError(
             f"The ensemble got an output of shape {tuple(output.shape)} for a batch of {batch.shape[0]} views. "

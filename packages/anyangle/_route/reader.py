@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from anyangle import _hosts
 from anyangle._checks import listing
 from anyangle._ensemble.grids import size_of
+from anyangle._route.packed import PackedFilters
 from anyangle._tensors import Pair, at_least_float32, in_fast_layout
 
 DEPTHS = 2
@@ -61,17 +62,23 @@ class Reader(nn.Module):
         super().__init__()
         self.network, self.taps = network, list(taps)
         self.takes_any_layout = _hosts.takes_any_layout(network)
+        self.filters = PackedFilters()
         for name in taps:
             network.get_submodule(name).register_forward_hook(functools.partial(_tap, len(taps)))
 
     def forward(self, images: Tensor) -> Tensor:
         token = _pooled.set([])
         try:
-            with contextlib.suppress(_Read):
+            packed = self.filters.in_use(images) if self.takes_any_layout else contextlib.nullcontext()
+            with packed, contextlib.suppress(_Read):
                 self.network(in_fast_layout(images) if self.takes_any_layout else images.contiguous())
             return torch.cat(_pooled.get(), 1)
         finally:
             _pooled.reset(token)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.filters = PackedFilters()
+        return super()._apply(*args, **kwargs)
 
     def _slots(self) -> Iterator[tuple[str, dict[str, Any], str]]:
         for prefix, module in self.network.named_modules():
@@ -90,6 +97,7 @@ class Reader(nn.Module):
 
     def keep_only(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         """Take these values, and drop every other weight."""
+        self.filters = PackedFilters()
         slots = {key: (store, name) for key, store, name in self._slots()}
         shapes = {key: store[name].shape for key, (store, name) in slots.items()}
         if wrong := [key for key, tensor in tensors.items() if shapes.get(key) != tensor.shape]:
@@ -106,6 +114,7 @@ class Reader(nn.Module):
 
     def drop_unused(self, image: Tensor) -> None:
         """It also rounds the filters as a checkpoint will, so that a saved router is the one that was fitted."""
+        self.filters = PackedFilters()  # A packed filter would hide the use of its weight.
         with _Usage() as usage:
             self(image)
         used = {key for key, store, name in self._slots() if id(store[name]) in usage.ids}

@@ -12,7 +12,7 @@ from anyangle._ensemble.grids import size_of
 from anyangle._ensemble.views import View, parse_views
 from anyangle._ensemble.warp import apply_view
 from anyangle._route.reader import Reader
-from anyangle._tensors import at_least_float32, from_bytes, to_bytes
+from anyangle._tensors import at_least_float32, from_bytes, is_autocast, to_bytes
 
 _SETTINGS, _WEIGHT, _NETWORK = "settings", "weight", "network."
 _SETTINGS_LENGTH = 1024
@@ -72,7 +72,7 @@ def view_features(reader: Reader, images: Tensor, views: Sequence[View], side: i
     if has_tilts:
         images = _inscribed_disc(images)
     # Shrinking once rounds differently at each turn, and in half precision that would change some picks.
-    if has_tilts or images.element_size() < 4 or torch.is_autocast_enabled(images.device.type):
+    if has_tilts or images.element_size() < 4 or is_autocast(images):
         small = [shrunk(apply_view(view, images), side) for view in views]
     else:
         once = shrunk(images, side)

@@ -1,16 +1,16 @@
 """Running a network on the views that were picked for each image, and bringing the outputs back."""
 
-import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_unflatten
 
 from anyangle._ensemble.grids import GridTracer, centred, size_of
-from anyangle._ensemble.merge import Ensemble, by_shape, check_output
+from anyangle._ensemble.merge import Ensemble, by_shape
 from anyangle._ensemble.views import View
 from anyangle._ensemble.warp import apply_view, reverse_view
 from anyangle._tensors import at_least_float32, in_layout_of
@@ -20,8 +20,8 @@ TIE = 1e-3
 
 _FILLER_WEIGHT = 1e-6
 
-Network = Callable[[Tensor, Tensor], Any]
-"""Takes a batch of views, and the image that each comes from."""
+Network = Callable[..., Any]
+"""Takes a batch of views, and as `rows` the image that each comes from."""
 
 
 def near_best(scores: Tensor, margin: float) -> Tensor:
@@ -74,14 +74,11 @@ class Run:
         pieces = []
         for group in by_shape(turned):
             members = [views[index] for index in group]
-            batch = self.ensemble.laid_out(torch.cat([turned[index] for index in group]), self.images)
-            tracer = GridTracer(size_of(batch))
-            with contextlib.nullcontext() if self.ensemble.align == "none" else tracer:
-                outputs, self.structure = tree_flatten(self.network(batch, torch.cat([rows[view] for view in members])))
-            tracer.padded = []
-            for leaf in outputs:
-                if isinstance(leaf, Tensor):
-                    check_output(leaf, batch)
+            batch = torch.cat([turned[index] for index in group])
+            # Going channels-last copies the weights, which one or two images do not repay.
+            batch = self.ensemble.laid_out(batch, self.images) if len(batch) > 2 else in_layout_of(batch, self.images)
+            network = functools.partial(self.network, rows=torch.cat([rows[view] for view in members]))
+            outputs, self.structure, tracer = self.ensemble.trace(network, batch)
             start = 0
             for view in members:
                 own = slice(start, start := start + len(rows[view]))

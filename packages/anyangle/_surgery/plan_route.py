@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from anyangle import _hosts
 from anyangle._checks import check_images
 from anyangle._ensemble.layer import build_ensemble
-from anyangle._ensemble.merge import Ensemble, check_one_map
+from anyangle._ensemble.merge import Ensemble, check_one_map, for_rows
 from anyangle._recipes import Route
 from anyangle._route.running import TIE, Run, near_best
 from anyangle._surgery import backbone
@@ -72,10 +71,7 @@ class Routed:
             return method(call.input, *call.args, **call.kwargs)
 
         def network(batch: Tensor, rows: Tensor) -> Any:
-            def for_rows(tensor: Tensor) -> Tensor:
-                return tensor[rows] if tensor.ndim and len(tensor) == len(call.input) else tensor
-
-            args, kwargs = tree_map_only(Tensor, for_rows, (call.args, call.kwargs))
+            args, kwargs = for_rows((call.args, call.kwargs), rows, len(call.input))
             return method(batch, *args, **kwargs)
 
         run = Run(self.ensemble, network, call.input, call.model)
@@ -90,4 +86,4 @@ class Routed:
         if self.by == "router":
             return router_of(model)(images)
         plain = without_entries(model)
-        return Run(self.ensemble, lambda batch, _: plain.forward(batch), images, model).sureness()
+        return Run(self.ensemble, lambda batch, rows: plain.forward(batch), images, model).sureness()
