@@ -51,7 +51,8 @@ def peak_bytes(model, images):
 @pytest.mark.parametrize("size", [(12, 3, 96, 96), (1, 3, 256, 320)])
 def test_inference_takes_little_more_memory_than_the_plain_model(views, size, monkeypatch):
     monkeypatch.setattr(merge, "_MOST_STACKED_PIXELS", 2 * 96 * 96)  # So that small inputs stand for large ones.
-    plain, images = timm.create_model("resnet10t").eval(), torch.randn(size)
+    # Narrow late stages, so that maps outweigh weights, as they do on large inputs.
+    plain, images = timm.create_model("resnet18", channels=(64, 32, 32, 32)).eval(), torch.randn(size)
     assert peak_bytes(convert_model(copy.deepcopy(plain), FME(views)), images) < 1.3 * peak_bytes(plain, images)
 
 

@@ -264,3 +264,9 @@ def test_the_core_imports_torch_only():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported |= {node.module} if isinstance(node, ast.ImportFrom) else {alias.name for alias in node.names}
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"anyangle", "torch"}
+
+
+def test_the_detectron2_plugin_says_how_to_get_its_host():
+    code = "import sys; sys.modules['detectron2'] = None; import anyangle_detectron2"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "conda install -c conda-forge detectron2" in result.stderr

@@ -18,7 +18,7 @@ import reference
 from anyangle import FME, FRPC, calibrate, convert_model, describe, revert_model
 from anyangle._ensemble import merge
 from anyangle_detectron2 import convert_detector, timm_backbone
-from small import FME_ON, FRPC_ON, config, stock_config
+from small import FME_ON, FRPC_ON, config, detector, stock_config
 from support import lively
 
 NORMALISATION = {"pixel_mean": [123.675, 116.28, 103.53], "pixel_std": [58.395, 57.12, 57.375], "input_format": "RGB"}
@@ -291,7 +291,12 @@ def test_grey_and_multispectral_input():
         assert from_timm("test_resnet", **options)(torch.randn(1, channels, 64, 64))["res5"].shape[2:] == (2, 2)
 
 
-def test_the_core_points_to_the_bottom_up_network():
-    fpn = resnet(name="build_anyangle_resnet_fpn_backbone")
-    with pytest.raises(ValueError, match=r"'bottom_up'.*convert_detector"):
-        convert_model(fpn, FME(), FRPC())
+@torch.no_grad()
+def test_the_core_converts_a_whole_fpn_and_points_on_from_a_detector():
+    plain, images = resnet(name="build_anyangle_resnet_fpn_backbone").double(), torch.randn(1, 3, 64, 96).double()
+    unaligned = convert_model(copy.deepcopy(plain), FME(align="none"))
+    assert_close(unaligned(images)["p3"], reference.ensemble(lambda x: plain(x)["p3"], images))
+    assert "align=host" in describe(convert_model(plain, FME()))
+    assert plain(images)["p3"].shape == unaligned(images)["p3"].shape
+    with pytest.raises(ValueError, match=r"'backbone.bottom_up'.*convert_detector"):
+        convert_model(detector(options={FME_ON: False}), FME(), FRPC())

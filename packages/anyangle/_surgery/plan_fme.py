@@ -43,12 +43,12 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
     model = modules[""]
     if getattr(model, "output_fmt", "NCHW") != "NCHW":
         raise ValueError(f"FME needs channels-first maps, and this {type(model).__name__} gives {model.output_fmt}.")
-    if recipe.layers is None and (inner := [name for name in backbone.bottom_up_networks(modules) if name]):
+    is_detection = _hosts.is_a(model, _hosts.DETECTION_BACKBONES)
+    if not (is_detection or recipe.layers or recipe.through) and (inner := backbone.bottom_up_networks(modules)):
         raise ValueError(
             f"In Detectron2, FME goes around the bottom-up network, here {listing(inner)}. "
             "Call anyangle_detectron2.convert_detector on this model instead."
         )
-    is_detection = _hosts.is_a(model, _hosts.DETECTION_BACKBONES)
     is_extractor = is_detection or _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS)
     views = views_name(recipe.views)
     auto = "host" if is_detection else "centre" if is_extractor else "none"
