@@ -13,10 +13,6 @@ PointMap = Callable[[Tensor], Tensor]
 """Of points (..., 2)."""
 
 
-def size_in_view(view: View, size: Pair) -> Pair:
-    return (size[1], size[0]) if view.turns % 2 else size
-
-
 def inverse(view: View) -> View:
     """Of the view's mirror and quarter turns."""
     return View(view.mirror, view.turns if view.mirror else -view.turns % 4)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from anyangle._checks import check_choice
 from anyangle._ensemble.views import View, turned
-from anyangle._ensemble.warp import apply_view
+from anyangle._ensemble.warp import apply_view, size_in_view
 from anyangle._tensors import Pair
-from anyangle_detectron2._geometry import inverse, move_boxes, move_points, move_rotated_boxes, size_in_view
+from anyangle_detectron2._geometry import inverse, move_boxes, move_points, move_rotated_boxes
 
 
 class Turn(transforms.Transform):  # type: ignore[misc]

@@ -15,12 +15,12 @@ from anyangle import Route
 from anyangle._checks import check_choice, check_fraction
 from anyangle._ensemble.grids import size_of
 from anyangle._ensemble.views import View, parse_views, views_name
-from anyangle._ensemble.warp import apply_view
+from anyangle._ensemble.warp import apply_view, size_in_view
 from anyangle._grafts import Graft, graft, has_graft, ungraft
 from anyangle._route.running import near_best
 from anyangle._surgery.router_holder import HoldsRouter, router_of
 from anyangle_detectron2._convert import bottom_up
-from anyangle_detectron2._geometry import inverse, size_in_view
+from anyangle_detectron2._geometry import inverse
 from anyangle_detectron2._wrapper.merge import REDUCTIONS, merge_outputs, surest
 from anyangle_detectron2._wrapper.outputs import Output, turn_instances, turn_maps, turn_output
 

@@ -96,9 +96,11 @@ def pooled_conv2d(
     _check_input(input, weight, groups, (above, left), dilation)
     parts = []
     for symmetry, share in zip((None, *SYMMETRIES), shares, strict=True):
-        if share.filters and symmetry is None:
+        if share.filters == 0:
+            continue
+        if symmetry is None:
             parts.append(Part(share, None))
-        elif share.filters and symmetry is not None:
+        else:
             path = _faster_path(symmetry, weight.shape[1], share.filters // share.groups, share.groups)
             parts.append(Part(share, path(symmetry, size, stride, dilation, share.groups)))
     layer = Layer(parts, stride, (above, left), dilation, groups, _compute_dtype(input))

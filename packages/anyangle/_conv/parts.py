@@ -46,21 +46,23 @@ class Layer:
         above, left = self.padding
         return F.pad(channels_last(input.to(self.dtype)), (0, 0, left, left, above, above)).contiguous()
 
-    def _read(self, pixels: Tensor, kinds: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def _read(self, pixels: Tensor, by_part: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Each part's input, and which channels those are if not all."""
-        for (share, _), chosen in zip(self.parts, self._chosen(kinds)[1], strict=True):
+        filters = sum(part.share.filters for part in self.parts)
+        for (share, _), chosen in zip(self.parts, by_part, strict=True):
             if share.reads_all_groups:
                 yield pixels, None
             else:
-                read = chosen[:: share.filters // share.groups] // (len(kinds) // self.groups)
+                read = chosen[:: share.filters // share.groups] // (filters // self.groups)
                 channels = torch.arange(pixels.shape[3], device=read.device).view(self.groups, -1)[read].flatten()
                 yield _select_channels(pixels, channels), channels
 
     def forward(self, input: Tensor, banks: list[Tensor], kinds: Tensor, find_winners: bool) -> list[Tensor]:
         """The output and, if asked, the winners of each pooled part."""
+        order, by_part = self._chosen(kinds)
         outputs, winners = [], []
         for (share, conv), bank, (pixels, _) in zip(
-            self.parts, banks, self._read(self._padded(input), kinds), strict=True
+            self.parts, banks, self._read(self._padded(input), by_part), strict=True
         ):
             if conv is None:
                 plain = F.conv2d(channels_first(pixels), bank, None, self.stride, 0, self.dilation, share.groups)
@@ -71,13 +73,14 @@ class Layer:
                 winners += found
         output = joined(outputs, 3)
         if len(outputs) > 1:
-            output = _select_channels(output, self._chosen(kinds)[0].argsort())
+            output = _select_channels(output, order.argsort())
         return [in_layout_of(channels_first(output), input), *winners]
 
     def backward(
         self, input: Tensor, weight: Tensor, kinds: Tensor, winners: list[Tensor], grad: Tensor, needs: Sequence[bool]
     ) -> tuple[Tensor | None, Tensor | None]:
-        order, padded, grad = self._chosen(kinds)[0], self._padded(input), channels_last(grad).contiguous()
+        order, by_part = self._chosen(kinds)
+        padded, grad = self._padded(input), channels_last(grad).contiguous()
         if len(self.parts) > 1:
             grad = _select_channels(grad, order)
         grad_padded = at_least_float32(torch.zeros_like(padded)) if needs[0] else None
@@ -85,7 +88,7 @@ class Layer:
         for (share, conv), bank, (pixels, channels), grad_part in zip(
             self.parts,
             self.banks(weight, kinds),
-            self._read(padded, kinds),
+            self._read(padded, by_part),
             grad.split([part.share.filters for part in self.parts], 3),
             strict=True,
         ):

@@ -15,6 +15,10 @@ from anyangle._ensemble.views import ADJUSTMENTS, View, registered_pair
 from anyangle._tensors import Pair, at_least_float32
 
 
+def size_in_view(view: View, size: Pair) -> Pair:
+    return (size[1], size[0]) if view.turns % 2 else size
+
+
 def padding_for(view: View, image_size: Pair, lattice: Lattice | None) -> Pair:
     """The rows and columns to add at the bottom and right, on the axes that the view reads from the far end.
 
@@ -61,8 +65,7 @@ def reverse_view(
     Returns:
         The maps, and which of their cells the view saw, or None if it saw them all.
     """
-    height, width = image_size[0] + padding[0], image_size[1] + padding[1]
-    size = (width, height) if view.turns % 2 else (height, width)
+    size = size_in_view(view, (image_size[0] + padding[0], image_size[1] + padding[1]))
     scaled = _scaled(size, view)
     down, across = (Axis(axis.cells, axis.stride, axis.shift - padding[i] / 2) for i, axis in enumerate(target))
     target = _turned((down, across), view)

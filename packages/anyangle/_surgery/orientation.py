@@ -39,7 +39,7 @@ def orientation(model: nn.Module, images: Any) -> Orientation:
         if not routed:
             raise ValueError("orientation needs a routed model. Call convert_model(model, Route()) and calibrate it.")
         entry = getattr(routed[0], ENTRIES_ATTRIBUTE)["forward"]
-        batches, views, score = [images], entry.ensemble.views, functools.partial(entry.scores, routed[0])
+        batches, views, score = [images], entry.ensemble.views, functools.partial(entry.sureness, routed[0])
     scores = [torch.empty(0, len(views))]
     with in_eval_mode(model):
         for batch in batches:

@@ -79,11 +79,9 @@ class Routed:
             return run.on_views(near_best(router(call.input), router.settings.margin))
         if call.method == "forward":
             return run.on_surest_views()
-        return run.on_views(near_best(self.scores(call.model, call.input), TIE))
+        return run.on_views(near_best(self.sureness(call.model, call.input), TIE))
 
     @torch.no_grad()
-    def scores(self, model: nn.Module, images: Tensor) -> Tensor:
-        if self.by == "router":
-            return router_of(model)(images)
+    def sureness(self, model: nn.Module, images: Tensor) -> Tensor:
         plain = without_entries(model)
         return Run(self.ensemble, lambda batch, rows: plain.forward(batch), images, model).sureness()
