@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 import torchvision
 import yaml
@@ -19,7 +20,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import anyangle
-from anyangle import FME, FRPC, RPC, Recipe, SDropout, convert_model, describe, revert_model
+from anyangle import FME, FRPC, RPC, Recipe, Route, SDropout, convert_model, describe, revert_model
 from support import gradients, lively, small_resnet, small_sequential, snapshot, train_steps, unchanged
 
 MIXES = {
@@ -103,6 +104,19 @@ def test_channels_last(recipes):
     expected = model(images)
     layout = {"memory_format": torch.channels_last}
     assert_close(model.to(**layout)(images.to(**layout)), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("recipe", [FME(), FME(through="layer3"), Route(by="confidence")])
+@pytest.mark.parametrize(("width", "is_safe"), [(8, False), (15, False), (16, True)])
+def test_narrow_shortcuts_never_train_channels_last(recipe, width, is_safe):
+    # There, oneDNN writes past a buffer: the process crashes, or the gradient is wrong.
+    model, layouts = convert_model(timm.create_model("resnet18", channels=(width, 16, 24, 32)), recipe), []
+    shortcut = model.layer2[0].downsample[0]
+    shortcut.register_forward_pre_hook(lambda _, inputs: layouts.append(not inputs[0].is_contiguous()))
+    for has_gradients in (True, False):
+        with torch.set_grad_enabled(has_gradients):
+            model(torch.randn(4, 3, 40, 40))
+    assert layouts == [is_safe, True]
 
 
 @pytest.mark.parametrize("mix", MIXES)

@@ -75,5 +75,14 @@ def takes_any_layout(model: nn.Module) -> bool:
     return all(matches(type(module).__module__, ANY_LAYOUT) for module in model.modules())
 
 
+def trains_in_any_layout(model: nn.Module) -> bool:
+    """oneDNN overruns a buffer in the gradient of a narrow, strided 1×1 convolution, if that is channels-last."""
+    return takes_any_layout(model) and not any(
+        layer.kernel_size == (1, 1) and max(layer.stride) > 1 and layer.in_channels // layer.groups < 16
+        for layer in model.modules()
+        if isinstance(layer, nn.Conv2d)
+    )
+
+
 def is_in_head(name: str) -> bool:
     return any(matches(part, HEAD_NAMES) and part not in BACKBONE_NAMES_LIKE_HEADS for part in name.split("."))

@@ -30,6 +30,7 @@ class Ensemble:
     align: str
     takes_any_layout: bool = False
     """Whether the network is known to run on channels-last tensors, which is much faster on a CPU."""
+    trains_in_any_layout: bool = False
     lattice: Lattice | None = None
     """The sizes that views are padded to, where the images may come padded at the bottom and right."""
 
@@ -88,7 +89,8 @@ class Ensemble:
             yield [self.views[index] for index in group], self.laid_out(batch, images)
 
     def laid_out(self, batch: Tensor, images: Tensor) -> Tensor:
-        return in_fast_layout(batch) if self.takes_any_layout and batch.is_cpu else in_layout_of(batch, images)
+        is_free = self.trains_in_any_layout if torch.is_grad_enabled() else self.takes_any_layout
+        return in_fast_layout(batch) if is_free and batch.is_cpu else in_layout_of(batch, images)
 
     def _apply(self, view: View, images: Tensor) -> Tensor:
         return apply_view(view, images, padding_for(view, size_of(images), self.lattice))

@@ -1,10 +1,11 @@
 """What a recipe will do to one model. Making a plan checks everything and changes nothing."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from anyangle import _hosts
 from anyangle._ensemble.merge import Ensemble
 from anyangle._ensemble.views import exact_turn
 from anyangle._grafts import Graft, has_graft, ungraft
@@ -35,6 +36,14 @@ def undo_edits(model: nn.Module, plan: Plan) -> None:
         for module in model.modules():
             if has_graft(module, mixin):
                 ungraft(module, mixin)
+
+
+def in_fast_layouts(ensemble: Ensemble, model: nn.Module) -> Ensemble:
+    return replace(
+        ensemble,
+        takes_any_layout=_hosts.takes_any_layout(model),
+        trains_in_any_layout=_hosts.trains_in_any_layout(model),
+    )
 
 
 def promise_of(ensemble: Ensemble) -> str | None:

@@ -24,7 +24,7 @@ from anyangle._surgery.entries import (
     Whole,
     entry_edits,
 )
-from anyangle._surgery.plan import Edit, Plan, promise_of
+from anyangle._surgery.plan import Edit, Plan, in_fast_layouts, promise_of
 from anyangle._surgery.structure import (
     Modules,
     ancestors,
@@ -52,11 +52,9 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
     is_extractor = is_detection or _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS)
     views = views_name(recipe.views)
     auto = "host" if is_detection else "centre" if is_extractor else "none"
-    ensemble = build_ensemble(views, recipe.reduce, recipe.align, auto)
+    ensemble = in_fast_layouts(build_ensemble(views, recipe.reduce, recipe.align, auto), model)
     if is_detection and ensemble.align == "host":
         ensemble = replace(ensemble, lattice=_lattice(model))
-    if _hosts.takes_any_layout(model):
-        ensemble = replace(ensemble, takes_any_layout=True)
     detail = f"{len(ensemble.views)} views ({views}), {ensemble.reduce}, align={ensemble.align}"
 
     if recipe.layers is not None:

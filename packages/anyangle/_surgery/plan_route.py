@@ -1,6 +1,6 @@
 """How `Route` takes over a host's methods."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from anyangle._recipes import Route
 from anyangle._route.running import TIE, Run, near_best
 from anyangle._surgery import backbone
 from anyangle._surgery.entries import Call, Entry, entry_edits
-from anyangle._surgery.plan import Edit, Plan, promise_of
+from anyangle._surgery.plan import Edit, Plan, in_fast_layouts, promise_of
 from anyangle._surgery.router_holder import HoldsRouter, router_of
 from anyangle._surgery.stand_ins import without_entries
 from anyangle._surgery.structure import Modules
@@ -36,9 +36,8 @@ def plan_route(modules: Modules, recipe: Route) -> Plan:
             "Use Route(by='confidence')."
         )
     ensemble = build_ensemble(str(recipe.views), "mean", recipe.align, auto="centre" if is_extractor else "none")
-    ensemble = replace(ensemble, takes_any_layout=_hosts.takes_any_layout(model))
 
-    entry = Routed(ensemble, recipe.by, gives_maps)
+    entry = Routed(in_fast_layouts(ensemble, model), recipe.by, gives_maps)
     methods = ["forward", "forward_features", "forward_intermediates"]
     entries: dict[str, Entry] = dict.fromkeys(methods if _hosts.is_a(model, _hosts.TIMM) else methods[:1], entry)
     edits = entry_edits("", model, entries) + [Edit("", HoldsRouter, recipe)] * (recipe.by == "router")
