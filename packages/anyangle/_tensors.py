@@ -1,6 +1,7 @@
 """Small facts about tensors and torch's calling conventions."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,6 +15,11 @@ Pair = tuple[int, int]
 
 def pair(value: int | Sequence[int]) -> Pair:
     return (value[0], value[-1]) if isinstance(value, Sequence) else (value, value)
+
+
+def even_step(count: int, most: int) -> int:
+    """The step that covers `count` in the fewest pieces of at most `most`, with no small one left over."""
+    return math.ceil(count / math.ceil(count / most))
 
 
 def in_layout_of(tensor: Tensor, reference: Tensor) -> Tensor:
@@ -56,6 +62,24 @@ def is_traced() -> bool:
 def is_eager() -> bool:
     """Whether new tensors are real ones, which may be kept. Under a dispatch mode they may be fake."""
     return not is_traced() and not torch._C._len_torch_dispatch_stack()
+
+
+def has_plain_values(tensor: Tensor) -> bool:
+    """As against one that is fake, carries a tangent, or stands for a batch of tensors under `vmap`."""
+    return (
+        is_eager()
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and torch.autograd.forward_ad.unpack_dual(tensor).tangent is None
+    )
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Have glibc keep up to 62 MB of freed memory, or each tile would fault its pages in anew.
+
+    Its limit is twice the largest block that it has seen freed, counting those under 32 MB.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def constant(table: Callable[[int], Any], size: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ from anyangle._conv.dft import DftConv
 from anyangle._conv.filters import FilterChoice, Share, shares_of
 from anyangle._conv.kept import KeptBanks
 from anyangle._conv.parts import Layer, Part, PoolVariants
-from anyangle._conv.pooled import PooledConv
+from anyangle._conv.plain import PlainConv
 from anyangle._conv.stacked import StackedConv
 from anyangle._conv.symmetries import SYMMETRIES, Symmetry
 from anyangle._tensors import is_autocast, pair
@@ -99,11 +99,11 @@ def pooled_conv2d(
         if share.filters == 0:
             continue
         if symmetry is None:
-            parts.append(Part(share, None))
+            parts.append(Part(share, PlainConv(size, stride, dilation, share.groups)))
         else:
             path = _faster_path(symmetry, weight.shape[1], share.filters // share.groups, share.groups)
-            parts.append(Part(share, path(symmetry, size, stride, dilation, share.groups)))
-    layer = Layer(parts, stride, (above, left), dilation, groups, _compute_dtype(input))
+            parts.append(Part(share, path(size, stride, dilation, share.groups, symmetry)))
+    layer = Layer(parts, (above, left), groups, _compute_dtype(input))
 
     if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad) and not torch.jit.is_tracing():
         if kept is not None:
@@ -115,17 +115,17 @@ def pooled_conv2d(
     return output if bias is None else output + bias.to(layer.dtype)[:, None, None]
 
 
-def _faster_path(symmetry: Symmetry, channels: int, filters: int, groups: int) -> type[PooledConv]:
+def _faster_path(symmetry: Symmetry, channels: int, filters: int, groups: int) -> type[DftConv | StackedConv]:
     """The path for groups of this shape, as `benchmarks/convolution_paths.py` measures it.
 
     It depends on the layer alone, so an image's result never depends on its batch or the machine's load.
     """
     if symmetry.order == 2:
-        is_wide = channels >= 512 and filters >= 128
+        is_wide = channels >= 64 and filters >= 28
     elif groups > 1:
         is_wide = channels >= 4
     else:
-        is_wide = min(channels, filters) >= 32
+        is_wide = channels >= 32 and filters >= 16
     return DftConv if is_wide else StackedConv
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyangle._tensors import is_eager
+from anyangle._conv.pooled import Bank
+from anyangle._tensors import has_plain_values
 
 
 class KeptBanks:
@@ -16,7 +17,7 @@ class KeptBanks:
     """
 
     def __init__(self) -> None:
-        self._entry: tuple[Any, Tensor, Tensor, list[Tensor]] | None = None
+        self._entry: tuple[Any, Tensor, Tensor, list[Bank]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KeptBanks, ()
@@ -24,9 +25,7 @@ class KeptBanks:
     def clear(self) -> None:
         self._entry = None
 
-    def get(
-        self, key: Any, weight: Tensor, kinds: Tensor, make: Callable[[Tensor, Tensor], list[Tensor]]
-    ) -> list[Tensor]:
+    def get(self, key: Any, weight: Tensor, kinds: Tensor, make: Callable[[Tensor, Tensor], list[Bank]]) -> list[Bank]:
         """`key` holds all else that `make` depends on."""
         if not weight.is_cpu or not has_plain_values(weight):
             return make(weight, kinds)
@@ -35,12 +34,6 @@ class KeptBanks:
         if entry is None or entry[0] != key or not torch.equal(entry[1], kinds) or not torch.equal(entry[2], words):
             entry = self._entry = key, kinds.clone(), words.clone(), make(weight.detach().clone(), kinds)
         return entry[3]
-
-
-def has_plain_values(weight: Tensor) -> bool:
-    """As against one that carries a tangent, or one of a batch of weights under `vmap`."""
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(weight)
-    return is_eager() and not is_wrapped and torch.autograd.forward_ad.unpack_dual(weight).tangent is None
 
 
 def _words(weight: Tensor) -> Tensor:

@@ -10,22 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyangle._conv.filters import Share
-from anyangle._conv.pooled import PooledConv, channels_first, channels_last, joined
+from anyangle._conv.pooled import Bank, PooledConv, channels_first, channels_last, joined
+from anyangle._onednn import Filters
 from anyangle._tensors import Pair, at_least_float32, in_layout_of, is_autocast
 
 
 class Part(NamedTuple):
     share: Share
-    conv: PooledConv | None
-    """None for the plain filters."""
+    conv: PooledConv
 
 
 @dataclass
 class Layer:
     parts: list[Part]
-    stride: Pair
     padding: Pair
-    dilation: Pair
     groups: int
     dtype: torch.dtype
 
@@ -34,12 +32,13 @@ class Layer:
         order = (kinds.long() * len(kinds) + torch.arange(len(kinds), device=kinds.device)).argsort()
         return order, order.split([part.share.filters for part in self.parts])
 
-    def banks(self, weight: Tensor, kinds: Tensor) -> list[Tensor]:
-        banks = []
+    def banks(self, weight: Tensor, kinds: Tensor) -> list[Bank]:
+        banks: list[Bank] = []
         with torch.autocast(weight.device.type, enabled=False) if is_autocast(weight) else contextlib.nullcontext():
             for (_, conv), chosen in zip(self.parts, self._chosen(kinds)[1], strict=True):
                 own = weight if len(self.parts) == 1 else weight.index_select(0, chosen)
-                banks.append((own if conv is None else conv.bank(at_least_float32(own))).to(self.dtype))
+                bank = conv.bank(at_least_float32(own)).to(self.dtype).unbind()
+                banks.append([Filters(each, conv.term_geometry()) for each in bank])
         return banks
 
     def _padded(self, input: Tensor) -> Tensor:
@@ -57,20 +56,16 @@ class Layer:
                 channels = torch.arange(pixels.shape[3], device=read.device).view(self.groups, -1)[read].flatten()
                 yield _select_channels(pixels, channels), channels
 
-    def forward(self, input: Tensor, banks: list[Tensor], kinds: Tensor, find_winners: bool) -> list[Tensor]:
-        """The output and, if asked, the winners of each pooled part."""
+    def forward(self, input: Tensor, banks: list[Bank], kinds: Tensor, find_winners: bool) -> list[Tensor]:
+        """The output and, if asked, the winners of each part."""
         order, by_part = self._chosen(kinds)
         outputs, winners = [], []
-        for (share, conv), bank, (pixels, _) in zip(
+        for (_, conv), bank, (pixels, _) in zip(
             self.parts, banks, self._read(self._padded(input), by_part), strict=True
         ):
-            if conv is None:
-                plain = F.conv2d(channels_first(pixels), bank, None, self.stride, 0, self.dilation, share.groups)
-                outputs.append(channels_last(plain))
-            else:
-                best, *found = conv.pool(pixels, bank, find_winners)
-                outputs.append(best)
-                winners += found
+            best, *found = conv.pool(pixels, bank, find_winners)
+            outputs.append(best)
+            winners += found
         output = joined(outputs, 3)
         if len(outputs) > 1:
             output = _select_channels(output, order.argsort())
@@ -84,27 +79,20 @@ class Layer:
         if len(self.parts) > 1:
             grad = _select_channels(grad, order)
         grad_padded = at_least_float32(torch.zeros_like(padded)) if needs[0] else None
-        grad_filters, found = [], iter(winners)
-        for (share, conv), bank, (pixels, channels), grad_part in zip(
+        grad_filters = []
+        for (_, conv), bank, (pixels, channels), found, grad_part in zip(
             self.parts,
             self.banks(weight, kinds),
             self._read(padded, by_part),
+            winners,
             grad.split([part.share.filters for part in self.parts], 3),
             strict=True,
         ):
             is_gathered = grad_padded is not None and channels is not None
             grad_pixels = at_least_float32(torch.zeros_like(pixels)) if is_gathered else grad_padded
-            if conv is None:
-                geometry = (None, self.stride, (0, 0), self.dilation, False, (0, 0), share.groups, (*needs, False))
-                own, grad_bank, _ = torch.ops.aten.convolution_backward(
-                    channels_first(grad_part.contiguous()), channels_first(pixels), bank, *geometry
-                )
-                if grad_pixels is not None:
-                    grad_pixels.add_(channels_last(own))
-            else:
-                grad_bank = conv.unpool(pixels, bank, next(found), grad_part.contiguous(), grad_pixels, needs[1])
-            if needs[1]:
-                grad_filters.append(at_least_float32(grad_bank) if conv is None else conv.unbank(grad_bank))
+            grad_bank = conv.unpool(pixels, bank, found, grad_part.contiguous(), grad_pixels, needs[1])
+            if grad_bank is not None:
+                grad_filters.append(conv.unbank(grad_bank))
             if grad_padded is not None and channels is not None and grad_pixels is not None:
                 grad_padded.flatten(0, 2).index_add_(1, channels, grad_pixels.flatten(0, 2))
 
@@ -120,8 +108,8 @@ class Layer:
 
 
 def _select_channels(pixels: Tensor, channels: Tensor) -> Tensor:
-    # index_select is several times faster on a matrix.
-    return pixels.flatten(0, 2).index_select(1, channels).view(*pixels.shape[:3], len(channels))
+    # Along the last axis, index_select is several times slower.
+    return pixels.gather(3, channels.expand(*pixels.shape[:3], -1))
 
 
 class PoolVariants(torch.autograd.Function):

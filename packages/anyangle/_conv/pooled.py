@@ -7,17 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from anyangle._conv.symmetries import Symmetry
-from anyangle._tensors import Pair, at_least_float32, is_traced
+from anyangle._onednn import Filters, Geometry
+from anyangle._tensors import Pair, at_least_float32, even_step, is_eager, is_traced, reuse_freed_memory
 
-# Elements in all the terms of a tile. On a CPU, larger ones leave the cache and fault in fresh pages.
-_CPU_TILE = 6 << 20
+# Elements in all the terms of a tile. On a CPU, larger ones fault in fresh pages, and smaller ones cost calls.
+_CPU_TILE = 10 << 20
 _ACCELERATOR_TILE = 1 << 28
 
 Index = tuple[slice, ...]
+Bank = Sequence[Filters]
+"""The filters of each term."""
 
 
 def channels_first(tensor: Tensor) -> Tensor:
@@ -33,6 +34,19 @@ def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
+def largest(responses: Iterable[Tensor], numbers: Iterable[Tensor | int] | None) -> list[Tensor]:
+    """The maximum and, given numbers for the responses, the winner's. It overwrites the first response."""
+    remaining, numbered = iter(responses), iter(numbers or ())
+    best = next(remaining)
+    winners = [] if numbers is None else [torch.zeros_like(best).add_(next(numbered))]
+    for other in remaining:
+        for winner in winners:
+            # The numbers rise. Comparing in place keeps floats, which is several times faster than booleans.
+            winner.clamp_min_(other.clone().gt_(best).mul_(next(numbered)))
+        best.clamp_min_(other)
+    return [best, *winners]
+
+
 @dataclass
 class PooledConv:
     """One convolution's geometry. A subclass says how the responses to all variants are computed.
@@ -41,7 +55,6 @@ class PooledConv:
     picks the largest response from those products. The backward pass takes the same steps in reverse.
     """
 
-    symmetry: Symmetry
     size: int
     stride: Pair
     dilation: Pair
@@ -54,9 +67,8 @@ class PooledConv:
     def unbank(self, grad_bank: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def term_geometry(self) -> tuple[Pair, Pair, int]:
-        """The stride, dilation and groups of each term's convolution."""
-        raise NotImplementedError
+    def term_geometry(self) -> Geometry:
+        return Geometry(self.stride, (0, 0), self.dilation, self.groups)
 
     def expand(self, pixels: Tensor) -> Iterable[Tensor]:
         raise NotImplementedError
@@ -64,47 +76,51 @@ class PooledConv:
     def add_unexpanded(self, grad_pixels: Tensor, grad_terms: Sequence[Tensor]) -> None:
         raise NotImplementedError
 
-    def finish(self, products: Sequence[Tensor], find_winners: bool) -> list[Tensor]:
-        """The largest responses and, if asked, a byte for each that tells which variant gave it."""
+    def finish(self, products: Iterable[Tensor], find_winners: bool) -> list[Tensor]:
+        """The largest responses and, if asked, the number of the variant that gave each."""
         raise NotImplementedError
 
     def unfinish(self, grad_best: Tensor, winners: Tensor) -> Iterable[Tensor]:
         raise NotImplementedError
 
-    def pool(self, pixels: Tensor, bank: Tensor, find_winners: bool) -> list[Tensor]:
-        stride, dilation, groups = self.term_geometry()
+    def pool(self, pixels: Tensor, bank: Bank, find_winners: bool) -> list[Tensor]:
         tiles = []
         for source, _ in self.tiles(pixels, bank):
-            products = [
-                channels_last(F.conv2d(channels_first(term.to(bank)), filters, None, stride, 0, dilation, groups))
-                for term, filters in zip(self.expand(pixels[source]), bank.unbind(), strict=True)
-            ]
-            tiles.append([result.flatten(0, 1) for result in self.finish(products, find_winners)])
+            products = (
+                channels_last(filters(channels_first(term.to(pixels.dtype))))
+                for term, filters in zip(self.expand(pixels[source]), bank, strict=True)
+            )
+            best, *winners = self.finish(products, find_winners)
+            results = [best.to(pixels.dtype), *(each.to(torch.uint8) for each in winners)]
+            tiles.append([result.flatten(0, 1) for result in results])
         images_and_rows = (pixels.shape[0], self.output_size(pixels)[0])
         return [joined(parts, 0).unflatten(0, images_and_rows) for parts in zip(*tiles, strict=True)]
 
     def unpool(
         self,
         pixels: Tensor,
-        bank: Tensor,
+        bank: Bank,
         winners: Tensor,
         grad_best: Tensor,
         grad_pixels: Tensor | None,
         for_bank: bool,
     ) -> Tensor | None:
         """Add to the pixels' gradient, and give the bank's. The terms are recomputed tile by tile."""
-        stride, dilation, groups = self.term_geometry()
-        geometry = (None, stride, (0, 0), dilation, False, (0, 0), groups, (grad_pixels is not None, for_bank, False))
+        stride, padding, dilation, groups = self.term_geometry()
+        geometry = (None, stride, padding, dilation, False, (0, 0), groups, (grad_pixels is not None, for_bank, False))
         totals: list[Tensor] = []
         for source, target in self.tiles(pixels, bank):
             grads = [
                 torch.ops.aten.convolution_backward(
-                    channels_first(grad.to(bank)), channels_first(term.to(bank)), filters, *geometry
+                    channels_first(grad.to(pixels.dtype)),
+                    channels_first(term.to(pixels.dtype)),
+                    filters.weight,
+                    *geometry,
                 )
                 for grad, term, filters in zip(
                     self.unfinish(grad_best[target], winners[target]),
                     self.expand(pixels[source]),
-                    bank.unbind(),
+                    bank,
                     strict=True,
                 )
             ]
@@ -113,7 +129,7 @@ class PooledConv:
             if for_bank:
                 own = [at_least_float32(grad[1]) for grad in grads]
                 totals = [total.add_(grad) for total, grad in zip(totals, own, strict=True)] if totals else own
-        return torch.stack(totals) if for_bank else None
+        return joined([total[None] for total in totals], 0) if for_bank else None
 
     def output_size(self, pixels: Tensor) -> Pair:
         rows, columns = ((pixels.shape[1 + axis] - self.reach(axis)) // self.stride[axis] + 1 for axis in (0, 1))
@@ -122,18 +138,21 @@ class PooledConv:
     def reach(self, axis: int) -> int:
         return (self.size - 1) * self.dilation[axis] + 1
 
-    def tiles(self, pixels: Tensor, bank: Tensor) -> Iterator[tuple[Index, Index]]:
+    def tiles(self, pixels: Tensor, bank: Bank) -> Iterator[tuple[Index, Index]]:
         """Indices into the input and the output, in the output's order: whole images, or bands of one."""
         everything = (slice(None),)
         if is_traced() or pixels.numel() == 0:
             yield everything, everything
             return
+        if is_eager():
+            reuse_freed_memory()
         rows, columns = self.output_size(pixels)
-        widest = len(bank) * max(bank.shape[1], bank.shape[2] * self.term_geometry()[2])
+        weight = bank[0].weight
+        widest = max(len(weight), weight.shape[1] * self.groups)
         # Each tile reads the whole bank, so a large bank needs large tiles to pay for it.
-        budget = max(_CPU_TILE if pixels.is_cpu else _ACCELERATOR_TILE, 2 * bank.numel())
-        band = max(1, budget // (widest * columns))
-        images = max(1, band // rows)
+        budget = max((_CPU_TILE if pixels.is_cpu else _ACCELERATOR_TILE) // max(2, len(bank)), 2 * weight.numel())
+        most_rows = max(1, budget // (widest * columns))
+        band, images = even_step(rows, most_rows), even_step(pixels.shape[0], max(1, most_rows // rows))
         for first in range(0, pixels.shape[0], images):
             batch = slice(first, first + images)
             for top in range(0, rows, band):

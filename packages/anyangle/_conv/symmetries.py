@@ -36,6 +36,8 @@ def fold(places: Sequence[Tensor]) -> Halves:
 class Symmetry:
     order: int
     """How many variants a filter has."""
+    moves: tuple[bool, bool]
+    """Whether taps change their row, and their column. Along an axis that stays, terms are plain convolutions."""
     cycles: Callable[[int], list[list[Tap]]]
     """For a kernel size, the lists of `order` taps along which one step moves each weight."""
     analyse: Callable[[Sequence[Tensor], Sequence[Tensor]], Iterator[Tensor]]
@@ -54,22 +56,27 @@ class Symmetry:
         self.to_terms = torch.block_diag(torch.linalg.pinv(products) @ wanted, places[:1, :1]).tolist()
 
     def taps(self, size: int) -> list[list[Tap]]:
-        """An (order + 1) × cycles table of taps. Its last row repeats the fixed taps to fill its length."""
-        cycles = self.cycles(size)
-        moving = {tap for cycle in cycles for tap in cycle}
-        fixed = [(row, col) for row in range(size) for col in range(size) if (row, col) not in moving]
-        rows = [[cycle[place] for cycle in cycles] for place in range(self.order)]
-        return [*rows, fixed * (len(cycles) // len(fixed))]
+        """An (order + 1) × cycles table of taps, the first of each line that moves as one. The last row is fixed."""
+        cycles = [
+            cycle for cycle in self.cycles(size) if all(self.moves[axis] or not cycle[0][axis] for axis in (0, 1))
+        ]
+        fixed = (size // 2 * self.moves[0], size // 2 * self.moves[1])
+        return [*([cycle[place] for cycle in cycles] for place in range(self.order)), [fixed] * len(cycles)]
 
-    def weight_table(self, size: int) -> list[list[list[float]]]:
-        """(terms, cycles, size²): from a kernel's flat taps straight to its terms."""
-        taps = self.taps(size)
-        table = [[[0.0] * size**2 for _ in taps[0]] for _ in self.to_terms]
+    def term_kernel(self, size: int) -> tuple[int, int]:
+        return 1 if self.moves[0] else size, 1 if self.moves[1] else size
+
+    def weight_table(self, size: int) -> list[list[list[list[float]]]]:
+        """(terms, taps of a term's kernel, cycles, size²): from a kernel's flat taps straight to its terms."""
+        taps, (rows, columns) = self.taps(size), self.term_kernel(size)
+        offsets = [row * size + col for row in range(rows) for col in range(columns)]
+        table = [[[[0.0] * size**2 for _ in taps[0]] for _ in offsets] for _ in self.to_terms]
         for place, line in enumerate(taps):
             for cycle, (row, col) in enumerate(line):
                 repeats = line.count((row, col))  # Cycles that read one fixed tap share its weight.
-                for term, factors in enumerate(self.to_terms):
-                    table[term][cycle][row * size + col] = factors[place] / repeats
+                for by_offset, factors in zip(table, self.to_terms, strict=True):
+                    for by_cycle, offset in zip(by_offset, offsets, strict=True):
+                        by_cycle[cycle][row * size + col + offset] = factors[place] / repeats
         return table
 
     def variants(self, size: int) -> list[list[int]]:
@@ -149,9 +156,9 @@ def _synthesise_pair(terms: Sequence[Tensor]) -> Halves:
     return terms[:1], terms[1:]
 
 
-ROTATE = Symmetry(8, _ring_cycles, _analyse_ring, _synthesise_ring)
-FLIP_LEFT_RIGHT = Symmetry(2, _left_right_cycles, _analyse_pair, _synthesise_pair)
-FLIP_UP_DOWN = Symmetry(2, _up_down_cycles, _analyse_pair, _synthesise_pair)
+ROTATE = Symmetry(8, (True, True), _ring_cycles, _analyse_ring, _synthesise_ring)
+FLIP_LEFT_RIGHT = Symmetry(2, (False, True), _left_right_cycles, _analyse_pair, _synthesise_pair)
+FLIP_UP_DOWN = Symmetry(2, (True, False), _up_down_cycles, _analyse_pair, _synthesise_pair)
 
 SYMMETRIES = (ROTATE, FLIP_LEFT_RIGHT, FLIP_UP_DOWN)
 """A filter's kind is its place here, counted from 1; kind 0 is a plain filter. Checkpoints store kinds."""

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from anyangle import _hosts
 from anyangle._checks import listing
 from anyangle._ensemble.grids import size_of
-from anyangle._route.packed import PackedFilters
+from anyangle._onednn import PackedFilters
 from anyangle._tensors import Pair, at_least_float32, in_fast_layout
 
 DEPTHS = 2

@@ -1,16 +1,14 @@
 """The cost of the FME backbone against the plain one, through the configs."""
 
-import sys
-from pathlib import Path
+from collections.abc import Iterator
 
 import torch
+from benchmarks.speed.measure import Bench, inference, training_step
+from benchmarks.speed.tables import Row, ratio
 from detectron2.config import get_cfg
 from detectron2.modeling import build_model
 
 from anyangle_detectron2 import add_anyangle_config, config_file
-
-sys.path.append(str(Path(__file__).parent.parent))
-from timing import median_milliseconds
 
 RESNET = ["MODEL.BACKBONE.NAME", "build_anyangle_resnet_fpn_backbone", "MODEL.ANYANGLE.TIMM.NAME", ""]
 BACKBONES = {
@@ -28,28 +26,17 @@ def backbone(options: list, has_ensemble: bool) -> torch.nn.Module:
     return build_model(cfg).backbone
 
 
-def ratio(plain: torch.nn.Module, ours: torch.nn.Module, size: tuple[int, ...], is_training: bool) -> str:
-    images = torch.randn(size)
-
-    def run(network: torch.nn.Module) -> None:
-        with torch.set_grad_enabled(is_training):
-            maps = network.train(is_training)(images)
-            if is_training:
-                sum(each.mean() for each in maps.values()).backward()
-
-    times = median_milliseconds({"plain": lambda: run(plain), "ours": lambda: run(ours)}, rounds=2)
-    return f"{times['ours'] / times['plain']:.2f}×"
+def cost(bench: Bench, plain: torch.nn.Module, ours: torch.nn.Module, size: tuple[int, ...], trains: bool) -> str:
+    run, images = training_step if trains else inference, bench.randn(*size)
+    times = bench.times({"plain": run(bench.place(plain), images), "ours": run(bench.place(ours), images)})
+    return ratio(times["ours"] / times["plain"], at_most=4.2)
 
 
-def main() -> None:
+def table(bench: Bench) -> Iterator[Row]:
     cases = [*((size, False) for size in SIZES), (SIZES[1], True)]
     titles = [f"{'training, ' * trains}{size[0]} × {size[2]}×{size[3]}" for size, trains in cases]
-    print(f"| backbone | {' | '.join(titles)} | with its FPN, {titles[1]} |\n{'|---' * (len(cases) + 2)}|")
+    yield ["backbone", *titles, f"with its FPN, {titles[1]}"]
     for name, options in BACKBONES.items():
         plain, ours = backbone(options, False), backbone(options, True)
-        cells = [ratio(plain.bottom_up, ours.bottom_up, *case) for case in cases]
-        print(f"| {name} | {' | '.join(cells)} | {ratio(plain, ours, SIZES[1], False)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        cells = [cost(bench, plain.bottom_up, ours.bottom_up, *case) for case in cases]
+        yield [name, *cells, cost(bench, plain, ours, SIZES[1], False)]
