@@ -14,6 +14,8 @@ from torch.testing import assert_close
 import reference
 from anyangle import FME, FeatureEnsemble, FRPCConv2d, register_view
 from anyangle._ensemble import merge
+from anyangle._ensemble.grids import Axis
+from anyangle._ensemble.warp import resample
 from reference import turn
 from support import gradients
 
@@ -173,6 +175,22 @@ def test_a_blob_lands_on_one_place_in_every_aligned_view(name, size, views):
     for maps in reversed_views(network, images, views, "centre"):
         symmetric = (centre - (torch.tensor(size) - 1) / 2) / 8 + (torch.tensor(maps.shape[2:]) - 1) / 2
         assert_close(centre_of(maps), symmetric, atol=0.03, rtol=0)
+
+
+@given(
+    cells=st.tuples(*[st.integers(1, 6)] * 4),
+    shifts=st.tuples(*[st.integers(-40, 40)] * 2),
+    layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),
+)
+def test_a_shift_of_the_cells_interpolates_linearly_and_repeats_the_border(cells, shifts, layout):
+    maps = torch.randn(2, 3, *cells[:2]).contiguous(memory_format=layout)
+    source, target = [Axis(count, 8, 0) for count in cells[:2]], [Axis(cells[2 + i], 8, shifts[i] / 2) for i in (0, 1)]
+    blends = []
+    for old, new in zip(source, target, strict=True):
+        places = torch.arange(new.cells) - (new.cells - 1) / 2 + new.shift / 8 + (old.cells - 1) / 2
+        blends.append((1 - (places.clamp(0, old.cells - 1)[:, None] - torch.arange(old.cells)).abs()).relu())
+    for dtype in (torch.float32, torch.float64):
+        assert_close(resample(maps.to(dtype), tuple(source), tuple(target)).float(), blends[0] @ maps @ blends[1].T)
 
 
 def test_the_papers_formula_is_not_aligned():

@@ -37,12 +37,17 @@ class Filters:
 
     def __init__(self, weight: Tensor, geometry: Geometry) -> None:
         self.weight, self.geometry = weight, geometry
+        self._can_pack = can_pack_for(weight)
         self._packed: tuple[torch.Size, Tensor] | None = None
+
+    def _fits(self, maps: Tensor) -> bool:
+        """Otherwise `conv2d` would give another layout, or a better error."""
+        is_channels_last = maps.ndim == 4 and maps.is_contiguous(memory_format=torch.channels_last)
+        return is_channels_last and maps.shape[1] == self.weight.shape[1] * self.geometry.groups
 
     def __call__(self, maps: Tensor, bias: Tensor | None = None) -> Tensor:
         stride, padding, dilation, groups = self.geometry
-        is_plain = can_pack_for(maps) and can_pack_for(self.weight)
-        if not is_plain or maps.ndim != 4 or maps.shape[1] != self.weight.shape[1] * groups:
+        if not (self._can_pack and can_pack_for(maps) and self._fits(maps)):
             return F.conv2d(maps, self.weight, bias, stride, padding, dilation, groups)
         geometry = padding, stride, dilation, groups
         packed = self._packed  # Read once, since another thread may replace it.
@@ -78,4 +83,6 @@ class PackedFilters:
             return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
         geometry = Geometry(pair(stride), pair(padding), pair(dilation), groups)
         key = id(weight), geometry  # The entry holds the weight, so its id stays its own.
-        return self._filters.setdefault(key, Filters(weight, geometry))(input, bias)
+        if key not in self._filters:
+            self._filters[key] = Filters(weight, geometry)
+        return self._filters[key](input, bias)

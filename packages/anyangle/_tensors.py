@@ -73,12 +73,17 @@ def has_plain_values(tensor: Tensor) -> bool:
     )
 
 
-@functools.cache
 def reuse_freed_memory() -> None:
     """Have glibc keep up to 62 MB of freed memory, or each tile would fault its pages in anew.
 
     Its limit is twice the largest block that it has seen freed, counting those under 32 MB.
     """
+    if is_eager():
+        _free_a_large_block()
+
+
+@functools.cache
+def _free_a_large_block() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 

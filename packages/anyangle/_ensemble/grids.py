@@ -23,9 +23,13 @@ class Axis(NamedTuple):
     def reversed(self) -> "Axis":
         return Axis(self.cells, self.stride, -self.shift)
 
+    def start_of(self, other: "Axis") -> float:
+        """Where the first cell of an axis of the same stride sits, counted in these cells."""
+        return (other.shift - self.shift) / self.stride + (self.cells - other.cells) / 2
+
     def cells_before(self, other: "Axis") -> int | None:
         """Where `other` starts, if its cells are a run of these."""
-        start = (other.shift - self.shift) / self.stride + (self.cells - other.cells) / 2
+        start = self.start_of(other)
         is_run = other.stride == self.stride and start == int(start) and 0 <= start <= self.cells - other.cells
         return int(start) if is_run else None
 

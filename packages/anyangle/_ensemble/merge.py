@@ -1,6 +1,7 @@
 """The feature map ensemble itself: run the views, reverse their maps, and reduce them."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from anyangle._checks import check_images
 from anyangle._ensemble.grids import Grid, GridTracer, Lattice, centred, size_of
 from anyangle._ensemble.views import View
 from anyangle._ensemble.warp import apply_view, padding_for, reverse_view
-from anyangle._tensors import at_least_float32, in_fast_layout, in_layout_of, is_traced
+from anyangle._onednn import PackedFilters
+from anyangle._tensors import at_least_float32, even_step, in_fast_layout, in_layout_of, is_traced, reuse_freed_memory
 
 REDUCTIONS = ("max", "mean")
 ALIGNMENTS = ("auto", "none", "centre", "host")
@@ -34,7 +36,9 @@ class Ensemble:
     lattice: Lattice | None = None
     """The sizes that views are padded to, where the images may come padded at the bottom and right."""
 
-    def __call__(self, network: Callable[[Tensor], Any], images: Tensor, owner: nn.Module) -> Any:
+    def __call__(
+        self, network: Callable[[Tensor], Any], images: Tensor, owner: nn.Module, filters: PackedFilters | None = None
+    ) -> Any:
         """Merge what `network` gives for each view: maps or vectors, in any nest of lists and dicts.
 
         The first batch that `network` gets starts with the images themselves. `owner` holds its layers.
@@ -42,15 +46,21 @@ class Ensemble:
         check_images(images)
         count = images.shape[0]
         merges: list[Any] = []
-        for views, batch in self._batches(images, owner):
-            outputs, structure, tracer = self.trace(network, batch)
+        is_split = not is_traced() and self.may_split(images, owner)
+        if is_split:  # Each layer runs several times, so it pays to pack its filters.
+            filters = filters or PackedFilters()
+            reuse_freed_memory()
+        for views, batch in self._batches(images, is_split):
+            with filters.in_use(batch) if filters and self.takes_any_layout else contextlib.nullcontext():
+                outputs, structure, tracer = self.trace(network, batch)
             if not merges:
                 merges = [_Merge(self, images) if isinstance(leaf, Tensor) else leaf for leaf in outputs]
             for merge, output in zip(merges, outputs, strict=True):
                 if isinstance(merge, _Merge):
                     grid = tracer.grid_of(size_of(output)) if output.ndim == 4 else None
-                    for index, view in enumerate(views):
-                        merge.add(view, output[index * count : (index + 1) * count], grid)
+                    # The gradient of a slice would be as large as all the views together.
+                    for view, own in zip(views, output.unflatten(0, (len(views), count)).unbind(), strict=True):
+                        merge.add(view, own, grid)
             del outputs, batch  # Or they would stay alive through the next view.
         return tree_unflatten([leaf.result() if isinstance(leaf, _Merge) else leaf for leaf in merges], structure)
 
@@ -70,15 +80,15 @@ class Ensemble:
         check_one_map(owner, args, kwargs)
         check_images(images)
 
-        def run(images: Tensor, args: Any, kwargs: Any) -> Any:
-            return self(lambda batch: call_on_views(method, batch, images, args, kwargs), images, owner)
+        def run(images: Tensor, args: Any, kwargs: Any, filters: PackedFilters | None = None) -> Any:
+            return self(lambda batch: call_on_views(method, batch, images, args, kwargs), images, owner, filters)
 
         if is_traced() or torch.is_grad_enabled() or not images.is_cpu or not self.may_split(images, owner):
             return run(images, args, kwargs)
-        return _in_chunks(run, images, args, kwargs)
+        return _in_chunks(functools.partial(run, filters=PackedFilters()), images, args, kwargs)
 
-    def _batches(self, images: Tensor, owner: nn.Module) -> Iterator[tuple[list[View], Tensor]]:
-        if not is_traced() and self.may_split(images, owner):
+    def _batches(self, images: Tensor, is_split: bool) -> Iterator[tuple[list[View], Tensor]]:
+        if is_split:
             for view in self.views:
                 # A copy: hosts may work in place.
                 yield [view], self.laid_out(torch.cat([self._apply(view, images)]), images)
@@ -107,7 +117,8 @@ class Ensemble:
 
 def _in_chunks(run: Callable[[Tensor, Any, Any], Any], images: Tensor, args: Any, kwargs: Any) -> Any:
     """A few images at a time: on a CPU, large maps leave the cache and fault in fresh pages."""
-    count, step = len(images), max(1, _MOST_STACKED_PIXELS // math.prod(size_of(images)))
+    count = len(images)
+    step = even_step(count, max(1, _MOST_STACKED_PIXELS // math.prod(size_of(images))))
     if count <= step:
         return run(images, args, kwargs)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anyangle._ensemble.grids import Axis, Grid, Lattice, centred, size_of, spanning
 from anyangle._ensemble.views import ADJUSTMENTS, View, registered_pair
-from anyangle._tensors import Pair, at_least_float32
+from anyangle._tensors import Pair, at_least_float32, is_autocast, is_traced
 
 
 def size_in_view(view: View, size: Pair) -> Pair:
@@ -89,16 +89,28 @@ def reverse_view(
         )
 
     seen = None
-    if view.tilt or view.scale != 1 or source != target:
+    if view.tilt or view.scale != 1:
         rows, columns = _positions(target, view.tilt, maps)
         if view.tilt:
             seen = _unturn(view, ((rows.abs() <= size[0] / 2) & (columns.abs() <= size[1] / 2))[None, None])
         maps = _sample(maps, source, rows * (scaled[0] / size[0]), columns * (scaled[1] / size[1]))
+    elif source != target:
+        maps = resample(maps, source, target)
     return _unturn(view, maps), seen
 
 
 def resample(maps: Tensor, source: Grid, target: Grid) -> Tensor:
-    return _sample(maps, source, *_positions(target, 0.0, maps))
+    is_shift = all(old.stride == new.stride for old, new in zip(source, target, strict=True))
+    if is_traced() or not (is_shift and maps.is_cpu and maps.dtype == torch.float32) or is_autocast(maps):
+        return _sample(maps, source, *_positions(target, 0.0, maps))
+    # A shift is a 2×2 filter, which a CPU runs several times faster, and in the maps' own layout.
+    margins, blends = [], []
+    for old, new in zip(source, target, strict=True):
+        first, part = divmod(old.start_of(new), 1)
+        margins.append((-int(first), int(first) + new.cells + 1 - old.cells))
+        blends.append(maps.new_tensor([1 - part, part]))
+    blend = torch.outer(*blends).repeat(maps.shape[1], 1, 1, 1)
+    return F.conv2d(F.pad(maps, (*margins[1], *margins[0]), mode="replicate"), blend, groups=len(blend))
 
 
 def _unturn(view: View, maps: Tensor) -> Tensor:
