@@ -1,0 +1,34 @@
+"""Random changes to training images."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from timm.data import rand_augment_transform
+from torch import Tensor
+
+from anyangle_cli._training.settings import Transform
+
+
+def turned_at_random(images: Tensor, transform: Transform) -> Tensor:
+    """The paper's transforms: A is a quarter turn, B any angle, and C any angle and a scale from 0.5 to 1.5."""
+    if transform == "none":
+        return images
+    count = len(images)
+    angles = torch.randint(4, (count,)) * (math.pi / 2) if transform == "A" else torch.rand(count) * math.tau
+    return warped(images, angles, 0.5 + torch.rand(count) if transform == "C" else torch.ones(count))
+
+
+def warped(images: Tensor, angles: Tensor, scales: Tensor) -> Tensor:
+    """Turn each image anticlockwise, in radians, and magnify it. What no pixel reaches is zero."""
+    cos, sin, zero = angles.cos() / scales, angles.sin() / scales, torch.zeros_like(angles)
+    aspect = images.shape[2] / images.shape[3]
+    matrices = torch.stack([cos, -sin * aspect, zero, sin / aspect, cos, zero], dim=1).view(-1, 2, 3)
+    return F.grid_sample(images, F.affine_grid(matrices, list(images.shape), align_corners=False), align_corners=False)
+
+
+def rand_augment(magnitude: int) -> Callable[[Image.Image], Image.Image]:
+    """Two of timm's RandAugment operations on each image, at a magnitude from 1 to 10."""
+    return rand_augment_transform(f"rand-m{magnitude}-n2-inc1", {})

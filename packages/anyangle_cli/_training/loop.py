@@ -1,0 +1,171 @@
+"""Training in one process or many, with checkpoints that a killed run goes on from."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from accelerate.utils import broadcast
+from timm.optim import create_optimizer_v2
+from timm.scheduler import CosineLRScheduler
+from torch import Tensor, nn
+
+from anyangle_cli._errors import CommandError
+from anyangle_cli._progress import shown
+from anyangle_cli._training.batches import Examples, HeldOutBatches, Share, TrainingBatches, loader, seed_from
+from anyangle_cli._training.checkpoint import load_checkpoint, save_checkpoint
+from anyangle_cli._training.scores import evaluate, means, no_totals, totals_of
+from anyangle_cli._training.settings import Precision, Settings
+
+Epoch = dict[str, Any]
+"""Its number, its `train` and `validation` scores, and the time spent on training steps so far."""
+
+
+def start_accelerator(precision: Precision) -> Accelerator:
+    """Join the other processes, if `torchrun` or `accelerate launch` started any."""
+    on_cpu = not torch.accelerator.is_available()
+    if on_cpu and precision == "fp16":
+        raise CommandError("fp16 needs a GPU. On a CPU, mixed precision is bf16.")
+    return Accelerator(cpu=on_cpu, mixed_precision="no" if precision == "fp32" else precision)
+
+
+@dataclass
+class _Progress:
+    step: int = 0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    totals: list[float] = field(default_factory=lambda: [0.0] * 4)
+    """Of the present epoch, up to the last checkpoint."""
+    history: list[Epoch] = field(default_factory=list)
+
+
+@dataclass
+class Trainer:
+    """Trains `model` in place. If `checkpoint` exists, it goes on from there, to the weights of an unbroken run."""
+
+    accelerator: Accelerator
+    model: nn.Module
+    examples: Examples
+    settings: Settings
+    checkpoint: Path
+    validation: HeldOutBatches | None = None
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else a checkpoint has to agree on."""
+    workers: int = 0
+    checkpoint_seconds: float = 60.0
+    on_epoch: Callable[[list[Epoch]], None] = lambda history: None
+
+    def __post_init__(self) -> None:
+        accelerator, settings = self.accelerator, self.settings
+        self.share = Share(accelerator.process_index, accelerator.num_processes)
+        if (size := min(settings.batch_size, len(self.examples))) < 2 * self.share.processes:
+            raise CommandError(f"A batch of {size} is too small: BatchNorm needs two images in each process.")
+        self.batches = TrainingBatches(self.examples, settings, self.share)
+        self.steps = settings.epochs * self.batches.per_epoch
+        self.layout = _fast_layout(self.model)
+        self.model.to(accelerator.device, memory_format=self.layout)  # type: ignore[call-overload]
+        optimiser = create_optimizer_v2(self.model, settings.optimiser, settings.lr, settings.weight_decay)
+        warmup = int(settings.warmup * self.steps)
+        self.schedule = CosineLRScheduler(
+            optimiser,
+            self.steps - warmup,
+            settings.final_lr,
+            warmup_t=warmup,
+            warmup_lr_init=settings.lr / (warmup + 1),
+            warmup_prefix=True,
+            t_in_epochs=False,
+        )
+        self.parts = {"model": self.model, "optimiser": optimiser}
+        self.parts |= {"scaler": accelerator.scaler} if accelerator.scaler else {}
+        self.run = {**self.identity, **asdict(settings), "processes": self.share.processes}
+        self.progress = _Progress()
+        if state := load_checkpoint(self.checkpoint, self.run):
+            self.progress = _Progress(**state["progress"])
+            for name, part in self.parts.items():
+                part.load_state_dict(state[name])
+        self.totals = no_totals(accelerator.device)
+        self.optimiser = accelerator.prepare_optimizer(optimiser)
+
+    def train(self) -> list[Epoch]:
+        progress, remaining = self.progress, range(self.progress.step, self.steps)
+        batches = loader(self.batches, remaining, self.workers)
+        if self.accelerator.is_local_main_process:
+            batches = shown(batches, "training", self.steps, progress.step)
+        wrapped = self.accelerator.prepare_model(self.model).train()
+        self._start_clocks()
+        for images, labels in batches:
+            self._step(wrapped, images, labels)
+            ends_epoch = progress.step % self.batches.per_epoch == 0
+            if ends_epoch or self._is_checkpoint_due():
+                self._book()
+                if ends_epoch:
+                    self._end_epoch()
+                    wrapped.train()
+                self._save()
+                if ends_epoch and self.accelerator.is_main_process:
+                    self.on_epoch(progress.history)
+                self._start_clocks()
+        self.accelerator.unwrap_model(wrapped, keep_fp32_wrapper=False).eval()
+        return progress.history
+
+    def _step(self, wrapped: nn.Module, images: Tensor, labels: Tensor) -> None:
+        step, device = self.progress.step, self.accelerator.device
+        seed_from("model", self.settings.seed, step, self.share.rank)
+        self.schedule.step_update(step)
+        logits, labels = wrapped(images.to(device, memory_format=self.layout)), labels.to(device)
+        self.optimiser.zero_grad()
+        self.accelerator.backward(F.cross_entropy(logits, labels, label_smoothing=self.settings.label_smoothing))
+        self.optimiser.step()
+        with torch.no_grad():
+            self.totals = self.totals + totals_of(logits, labels)
+        self.progress.step += 1
+
+    def _start_clocks(self) -> None:
+        self.started, self.cpu_started = time.monotonic(), time.process_time()
+
+    def _is_checkpoint_due(self) -> bool:
+        """By the first process's clock, since all have to agree."""
+        is_due = time.monotonic() - self.started >= self.checkpoint_seconds
+        if self.share.processes == 1:
+            return is_due
+        return bool(broadcast(torch.tensor(int(is_due), device=self.accelerator.device)))
+
+    def _book(self) -> None:
+        """Move the time and the totals since the last checkpoint into the progress."""
+        progress, device = self.progress, self.accelerator.device
+        progress.seconds += time.monotonic() - self.started
+        progress.cpu_seconds += time.process_time() - self.cpu_started
+        # Split dropout's branches are averaged as the values leave torch.
+        new = self.accelerator.reduce(torch.tensor(self.totals.tolist(), device=device), "sum").tolist()
+        progress.totals, self.totals = [a + b for a, b in zip(progress.totals, new, strict=True)], no_totals(device)
+        if not math.isfinite(means(progress.totals)["loss"]):
+            raise CommandError(f"The loss is no longer finite, by step {progress.step}. Try a lower --lr.")
+
+    def _end_epoch(self) -> None:
+        progress = self.progress
+        epoch: Epoch = {"epoch": len(progress.history) + 1, "train": means(progress.totals)}
+        if self.validation is not None:
+            broadcast(list(self.model.buffers()))  # The first process's BatchNorm statistics are the ones saved.
+            totals = evaluate(self.model, self.validation.read(self.workers, self.share))
+            epoch["validation"] = means(self.accelerator.reduce(totals, "sum").tolist())
+        progress.history.append(epoch | {"seconds": progress.seconds, "cpu_seconds": progress.cpu_seconds})
+        progress.totals = _Progress().totals
+
+    def _save(self) -> None:
+        if self.accelerator.is_main_process:
+            state = {name: part.state_dict() for name, part in self.parts.items()}
+            save_checkpoint(self.checkpoint, self.run, {**state, "progress": asdict(self.progress)})
+
+
+def _fast_layout(model: nn.Module) -> torch.memory_format:
+    """Channels-last, except where oneDNN's backward pass would corrupt memory: narrow, strided 1×1 convolutions."""
+    is_unsafe = any(
+        isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16
+        for layer in model.modules()
+    )
+    return torch.contiguous_format if is_unsafe else torch.channels_last
