@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from images import ClassFolders
-from steps import Steps, build
 from torch import Tensor, nn
 
 from anyangle import FME, FeatureEnsemble, convert_model
+from images import ClassFolders
+from steps import Steps, build
 
 
 class WithViews(nn.Module):

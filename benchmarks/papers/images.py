@@ -76,17 +76,20 @@ class ClassFolders:
     def examples(self, split: str, augmentation: Mapping[str, Any] | None = None, most: int | None = None) -> Examples:
         """With `most`, that many, spread evenly over the classes."""
         change = Augmentation(**augmentation) if augmentation else None
-        folder = scan(self.root / split)
-        files = folder.files[:: math.ceil(len(folder.files) / most) if most else 1]
-        labels = [self.classes.index(folder.class_of(file)) for file in files]
+        folder = scan(self.root / split).at_most(most)
+        files = folder.files
+        labels = folder.labels({name: index for index, name in enumerate(self.classes)})
         if self.in_memory:
             return InMemory(_pixels(folder.root, tuple(files), self.side), torch.tensor(labels), change)
         steps = [_fitted(self.side)]
         if change:
             steps += [rand_augment(change.randaugment)] if change.randaugment else []
-            steps += [transforms.RandomCrop(change.side, change.padding), transforms.RandomHorizontalFlip(change.flip / 2)]
+            steps += [
+                transforms.RandomCrop(change.side, change.padding),
+                transforms.RandomHorizontalFlip(change.flip / 2),
+            ]
         steps += [transforms.ToTensor(), transforms.Normalize(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)]
-        return FileExamples(folder.root, files, labels, transforms.Compose(steps))
+        return FileExamples(folder.root, files, labels, transforms.Compose(steps), self.side)
 
 
 def _fitted(side: int) -> transforms.Compose:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from images import Digits, rotated_mnist
-from steps import Steps, build
 from torch import nn
 
 from anyangle import FME, convert_model
+from images import Digits, rotated_mnist
+from steps import Steps, build
 
 
 def run(protocol: Mapping[str, Any], data: Path, steps: Steps, seed: int) -> None:

@@ -35,7 +35,9 @@ def small_mobilenetv2(num_classes: int, width: float = 1.0, stem_stride: int = 1
 
 
 @register_model
-def small_wide_resnet(num_classes: int, depth: int = 28, widen: int = 10, stem_stride: int = 1, **_: object) -> nn.Module:
+def small_wide_resnet(
+    num_classes: int, depth: int = 28, widen: int = 10, stem_stride: int = 1, **_: object
+) -> nn.Module:
     """WRN-depth-widen, with pre-activation blocks."""
     model = ResNetV2(
         [(depth - 4) // 6] * 3,

@@ -3,14 +3,14 @@
 import argparse
 from pathlib import Path
 
+import yaml
+
 import ensemble
 import mnist_rot
-import yaml
 import zeiler_fergus
-from steps import Steps
-
 from anyangle_cli._errors import CommandError
 from anyangle_cli._training.loop import start_accelerator
+from steps import Steps
 
 EXPERIMENTS = {module.__name__: module for module in (ensemble, mnist_rot, zeiler_fergus)}
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import networks  # noqa: F401
 import timm
 import torch
 from accelerate import Accelerator
 from torch import nn
 
+import networks  # noqa: F401
+from anyangle import audit
 from anyangle_cli._errors import CommandError
 from anyangle_cli._files import write_json
 from anyangle_cli._training.batches import Examples, HeldOutBatches, seed_from
@@ -60,6 +61,9 @@ class Steps:
         top1 = self.keep(name, lambda: means(evaluate(model.to(self.accelerator.device), batches).tolist()))["top1"]
         print(f"{name}: {top1:.2%}", flush=True)
         return top1
+
+    def audit(self, name: str, model: nn.Module, examples: Examples) -> None:
+        self.keep(name, lambda: audit(model, HeldOutBatches(examples, TEST_BATCH).read(self.workers)).to_dict())
 
     def hold_to(self, protocol: Mapping[str, Any]) -> None:
         """Refuse to mix the results of two protocols in one folder."""

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from images import ClassFolders
-from steps import TEST_BATCH, Steps, build
 from torch import Tensor, nn
 from torchvision.transforms.functional import center_crop, ten_crop
 
 from anyangle_cli._training.batches import Batch, Examples, HeldOutBatches
+from images import ClassFolders
+from steps import TEST_BATCH, Steps, build
 
 
 class TenViews(nn.Module):
@@ -48,3 +48,5 @@ def run(protocol: Mapping[str, Any], data: Path, steps: Steps, seed: int) -> Non
         model = build(network, len(folders.classes), seed)
         steps.train(name, model, shown, protocol["training"] | {"transform": "none", "seed": seed}, watched)
         steps.test(name, TenViews(model, side), test)
+        audited = Middles(folders.examples("test", most=protocol.get("audited_images")), side)
+        steps.audit(f"{name}.audit", model, audited)

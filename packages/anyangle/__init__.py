@@ -1,5 +1,7 @@
 """Make the vision model you already have rotation-proof with one call."""
 
+from anyangle._audit.measure import audit
+from anyangle._audit.result import Audit
 from anyangle._conv.functional import frpc_conv2d
 from anyangle._conv.layer import FRPCConv2d
 from anyangle._dropout.layer import SplitDropout
@@ -16,12 +18,14 @@ __all__ = [
     "FME",
     "FRPC",
     "RPC",
+    "Audit",
     "FRPCConv2d",
     "FeatureEnsemble",
     "Recipe",
     "Route",
     "SDropout",
     "SplitDropout",
+    "audit",
     "calibrate",
     "convert_model",
     "describe",

@@ -11,6 +11,7 @@ from PIL import Image
 from timm.data import create_transform
 from torch import Tensor
 from torchvision.transforms import Compose, Grayscale
+from torchvision.transforms.functional import center_crop
 
 from anyangle_cli._errors import CommandError
 from anyangle_cli._images import read_image
@@ -21,6 +22,7 @@ from anyangle_cli._training.batches import Batch
 Preprocess = Callable[[Image.Image], Tensor]
 
 _CHECKED_AT_ONCE = 64
+_LARGEST_ASPECT = 20
 
 
 @dataclass(frozen=True)
@@ -29,29 +31,48 @@ class FileExamples:
     files: Sequence[str]
     labels: Sequence[int] | None
     preprocess: Preprocess
+    side: int
+    """Of the model's input."""
+
+    @staticmethod
+    def of(
+        root: Path,
+        files: Sequence[str],
+        labels: Sequence[int] | None,
+        data_config: Mapping[str, Any],
+        preprocess: Preprocess | None = None,
+    ) -> "FileExamples":
+        """By default with the model's own preprocessing."""
+        preprocess = preprocess or Compose([*_to_channels(data_config), create_transform(**data_config)])
+        return FileExamples(root, files, labels, preprocess, max(data_config["input_size"][1:]))
 
     def __len__(self) -> int:
         return len(self.files)
 
     def load(self, indices: Sequence[int]) -> Batch:
-        images = torch.stack([self.preprocess(read_image(self.root / self.files[index])) for index in indices])
+        images = torch.stack([self.preprocess(self.photo(index)) for index in indices])
         return images, torch.tensor([-1 if self.labels is None else self.labels[index] for index in indices])
+
+    def photo(self, index: int) -> Image.Image:
+        photo = read_image(self.root / self.files[index], least_side=2 * self.side)
+        # Resizing a thin strip by its short side would take gigabytes, only to crop them away.
+        longest = _LARGEST_ASPECT * min(photo.size)
+        return (
+            photo
+            if max(photo.size) <= longest
+            else center_crop(photo, [min(side, longest) for side in photo.size[::-1]])
+        )
 
 
 def check_readable(root: Path, files: Sequence[str]) -> None:
     """Decode every image, so that a bad one stops the command before the long work does."""
 
     def check(file: str) -> None:
-        read_image(root / file)
+        read_image(root / file, least_side=1)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in shown(range(0, len(files), _CHECKED_AT_ONCE), "checking images"):
             list(pool.map(check, files[start : start + _CHECKED_AT_ONCE]))
-
-
-def for_testing(data_config: Mapping[str, Any]) -> Preprocess:
-    """The model's own preprocessing."""
-    return Compose([*_to_channels(data_config), create_transform(**data_config)])
 
 
 def for_training(data_config: Mapping[str, Any], flip: bool, randaugment: int) -> Preprocess:

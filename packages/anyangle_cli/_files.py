@@ -1,11 +1,25 @@
-"""Writing files so that a kill at any moment leaves the old one or the new one."""
+"""Writing results: never over an earlier one unasked, and so that a kill leaves the old file or the new one."""
 
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from anyangle_cli._errors import CommandError
+
+
+def check_writable(paths: Iterable[Path], overwrite: bool) -> None:
+    """Before the work, so that none of it is lost."""
+    for path in paths:
+        if path.is_dir():
+            raise CommandError(f"{path} is a folder. Choose another --out.")
+        if path.exists() and not overwrite:
+            raise CommandError(f"{path} exists already. Choose another --out, or pass --overwrite.")
+        nearest = next(above for above in path.absolute().parents if above.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise CommandError(f"Cannot write {path}: {nearest} is no folder that can be written to.")
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +42,16 @@ class Folder:
         if lowered & {"train", "training"} and lowered <= {"train", "training", *_SPLITS}:
             raise CommandError(f"{self.root} holds splits, not classes. Name one, such as {self.root / classes[-1]}.")
         return classes
+
+    def labels(self, indices: Mapping[str, int]) -> list[int]:
+        return [indices[self.class_of(file) or ""] for file in self.files]
+
+    def at_most(self, count: int | None) -> "Folder":
+        """That many images, evenly spaced, so that each class keeps its share."""
+        total = len(self.files)
+        if count is None or count >= total:
+            return self
+        return Folder(self.root, [self.files[place * total // count] for place in range(count)])
 
 
 def scan(root: Path) -> Folder:

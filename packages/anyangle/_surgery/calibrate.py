@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from anyangle._checks import check_images, listing
+from anyangle._batches import checked_batches
+from anyangle._checks import listing
 from anyangle._conv.layer import PoolsFilters
 from anyangle._route import fit
 from anyangle._surgery.converted import converted_within
@@ -43,7 +44,8 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
         raise ValueError(f"{listing(holders)} each have a router. Calibrate them one by one.")
     holder = next(iter(holders.values()), None)
     network = model if holder is None else holder._routed_network()
-    images = _checked_images(batches if holder is None else holder._routed_images(batches), network)
+    checked = checked_batches(batches if holder is None else holder._routed_images(batches), network)
+    images: Iterator[Tensor] = (batch for batch, _ in checked)
     first = next(images, None)
     if first is None:
         raise ValueError("calibrate got no images: batches is empty.")
@@ -82,22 +84,6 @@ def _at_most(count: int, batches: Iterable[Tensor]) -> Iterator[Tensor]:
         yield images[:count]
         if (count := count - len(images)) <= 0:
             return
-
-
-def _checked_images(batches: Iterable[Any], model: nn.Module) -> Iterator[Tensor]:
-    if isinstance(batches, Tensor):
-        check_images(batches)
-        batches = batches.split(32)
-    like = next(model.parameters())
-    for number, batch in enumerate(batches):
-        images = batch[0] if isinstance(batch, tuple | list) and batch else batch
-        check_images(images)
-        if not images.is_floating_point():
-            raise TypeError(f"Batch {number} is {images.dtype}. Preprocess the images as for the model itself.")
-        if not images.isfinite().all():
-            raise ValueError(f"Batch {number} holds NaN or infinite values.")
-        if len(images):
-            yield images.to(like)
 
 
 @contextlib.contextmanager

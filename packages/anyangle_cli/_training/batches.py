@@ -76,7 +76,7 @@ class HeldOutBatches(Dataset[Batch]):
         images, labels = self.examples.load(range(len(self.examples))[number * self.size : (number + 1) * self.size])
         return turned_at_random(images, self.transform), labels
 
-    def read(self, workers: int = 0, share: Share = Share()) -> Iterable[Batch]:  # noqa: B008
+    def read(self, workers: int = 0, share: Share = Share()) -> Iterable[Batch]:
         return loader(self, range(share.rank, len(self), share.processes), workers)
 
 

@@ -27,7 +27,7 @@ def load_checkpoint(path: Path, run: Mapping[str, Any]) -> dict[str, Any] | None
         raise CommandError(f"{path} is damaged, or is no checkpoint. Delete it to start again.") from error
     if changed := [f"{key} was {saved.get(key)}, not {value}" for key, value in run.items() if saved.get(key) != value]:
         raise CommandError(
-            f"{path} belongs to another run: {'; '.join(changed)}. Repeat that command to resume, or choose another "
-            "--out."
+            f"{path} belongs to another run: {'; '.join(changed)}. Repeat that command to resume, choose another "
+            "--out, or pass --overwrite."
         )
     return state

@@ -1,5 +1,6 @@
 """Training in one process or many, with checkpoints that a killed run goes on from."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
+from anyangle._hosts import trains_in_any_layout
 from anyangle_cli._errors import CommandError
 from anyangle_cli._progress import shown
 from anyangle_cli._training.batches import Examples, HeldOutBatches, Share, TrainingBatches, loader, seed_from
@@ -59,6 +61,8 @@ class Trainer:
     workers: int = 0
     checkpoint_seconds: float = 60.0
     on_epoch: Callable[[list[Epoch]], None] = lambda history: None
+    replace_other_run: bool = False
+    """Whether to start anew, and not to stop, if the checkpoint is not this run's."""
 
     def __post_init__(self) -> None:
         accelerator, settings = self.accelerator, self.settings
@@ -67,7 +71,7 @@ class Trainer:
             raise CommandError(f"A batch of {size} is too small: BatchNorm needs two images in each process.")
         self.batches = TrainingBatches(self.examples, settings, self.share)
         self.steps = settings.epochs * self.batches.per_epoch
-        self.layout = _fast_layout(self.model)
+        self.layout = torch.channels_last if trains_in_any_layout(self.model) else torch.contiguous_format
         self.model.to(accelerator.device, memory_format=self.layout)  # type: ignore[call-overload]
         optimiser = create_optimizer_v2(self.model, settings.optimiser, settings.lr, settings.weight_decay)
         warmup = int(settings.warmup * self.steps)
@@ -84,7 +88,10 @@ class Trainer:
         self.parts |= {"scaler": accelerator.scaler} if accelerator.scaler else {}
         self.run = {**self.identity, **asdict(settings), "processes": self.share.processes}
         self.progress = _Progress()
-        if state := load_checkpoint(self.checkpoint, self.run):
+        state = None
+        with contextlib.suppress(*[CommandError] if self.replace_other_run else []):
+            state = load_checkpoint(self.checkpoint, self.run)
+        if state:
             self.progress = _Progress(**state["progress"])
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
@@ -110,7 +117,8 @@ class Trainer:
                 if ends_epoch and self.accelerator.is_main_process:
                     self.on_epoch(progress.history)
                 self._start_clocks()
-        self.accelerator.unwrap_model(wrapped, keep_fp32_wrapper=False).eval()
+        # Mixed precision leaves a `forward` on the instance, which would bypass any later conversion.
+        vars(self.accelerator.unwrap_model(wrapped, keep_fp32_wrapper=False).eval()).pop("forward", None)
         return progress.history
 
     def _step(self, wrapped: nn.Module, images: Tensor, labels: Tensor) -> None:
@@ -160,12 +168,3 @@ class Trainer:
         if self.accelerator.is_main_process:
             state = {name: part.state_dict() for name, part in self.parts.items()}
             save_checkpoint(self.checkpoint, self.run, {**state, "progress": asdict(self.progress)})
-
-
-def _fast_layout(model: nn.Module) -> torch.memory_format:
-    """Channels-last, except where oneDNN's backward pass would corrupt memory: narrow, strided 1×1 convolutions."""
-    is_unsafe = any(
-        isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16
-        for layer in model.modules()
-    )
-    return torch.contiguous_format if is_unsafe else torch.channels_last

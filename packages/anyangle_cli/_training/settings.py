@@ -22,5 +22,4 @@ class Settings:
     weight_decay: float = 0.01
     label_smoothing: float = 0.1
     transform: Transform = "B"
-    precision: Precision = "fp32"
     seed: int = 0

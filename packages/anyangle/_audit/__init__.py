@@ -1,0 +1,1 @@
+"""Measuring what rotation does to a classifier."""

@@ -1,0 +1,164 @@
+"""Running a classifier on each image at each angle."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from anyangle._audit.control import control_image
+from anyangle._audit.layers import first_inequivariant_layer
+from anyangle._audit.result import Audit, Cost, Curve, WorstImage
+from anyangle._batches import checked_batches
+from anyangle._ensemble.views import MOST_VIEWS, View, turned
+from anyangle._ensemble.warp import apply_view
+from anyangle._hosts import takes_any_layout
+from anyangle._surgery.calibrate import in_eval_mode
+from anyangle._tensors import in_fast_layout
+
+_FLOAT32_TOLERANCE = 1e-3
+
+
+def check_angles(angles: object) -> None:
+    if not isinstance(angles, int) or angles % 4 or not 4 <= angles <= MOST_VIEWS:
+        raise ValueError(f"angles must be a multiple of 4 from 4 to {MOST_VIEWS}, not {angles!r}.")
+
+
+@torch.no_grad()
+def audit(model: nn.Module, batches: Iterable[Any], angles: int = 64, worst: int = 8) -> Audit:
+    """Measure a classifier's accuracy and agreement at each angle, in eval mode. The model stays as it was.
+
+    A turn blanks the image's corners, to zero, and blurs it. A control does the same to the upright image, so
+    that this loss is told apart from that of turning. Memory does not grow with the number of images.
+
+    Args:
+        model: Maps images to logits (batch, classes).
+        batches: Preprocessed upright images (batch, channels, height, width), or `(images, labels)` pairs, as
+            from a `DataLoader`. They are read once.
+        angles: How many, evenly spaced. A multiple of 4, so that the quarter turns are among them.
+        worst: How many of the worst images to keep the probabilities of.
+
+    >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
+    >>> found = audit(model, [torch.randn(4, 3, 9, 9)], angles=8)
+    >>> found.is_invariant, found.first_inequivariant_layer
+    (False, '0')
+    """
+    check_angles(angles)
+    if not isinstance(worst, int) or worst < 0:
+        raise ValueError(f"worst must be a whole number from 0 up, not {worst!r}.")
+    checked = checked_batches(batches, model)
+    if (first := next(checked, None)) is None:
+        raise ValueError("audit got no images: batches is empty.")
+    degrees = [Fraction(360 * step, angles) for step in range(angles)]
+    sweep = _Sweep(model, [turned(View(), False, angle) for angle in degrees], worst, has_labels=first[1] is not None)
+    with in_eval_mode(model):
+        with FlopCounterMode(display=False) as counter:
+            dtype = _checked_logits(model(first[0].clone()), first[0]).dtype
+        for images, labels in itertools.chain([first], checked):
+            sweep.add(images, labels)
+        tolerance = max(_FLOAT32_TOLERANCE, 4 * torch.finfo(dtype).eps)
+        is_invariant = sweep.largest_change <= tolerance * sweep.largest_spread
+        layer = None if is_invariant else first_inequivariant_layer(model, first[0], tolerance)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return Audit(
+        angles=[float(angle) for angle in degrees],
+        images=sweep.images,
+        accuracy=sweep.accuracy and sweep.accuracy.curve(),
+        agreement=sweep.agreement.curve(),
+        largest_change=sweep.largest_change,
+        is_invariant=is_invariant,
+        first_inequivariant_layer=layer,
+        worst=sweep.worst,
+        cost=Cost(parameters, counter.get_total_flops() / len(first[0]), sweep.seconds / sweep.passes),
+    )
+
+
+class _Tally:
+    """How many answers were the wanted ones."""
+
+    def __init__(self, angles: int) -> None:
+        self.hits = torch.zeros(2, angles, dtype=torch.float64)
+        self.images, self.squares = 0, 0.0
+
+    def add(self, answers: Tensor, wanted: Tensor) -> None:
+        """`answers` is (turned or control, angles, images)."""
+        hits = (answers == wanted).double()
+        self.hits += hits.sum(2)
+        self.images += len(wanted)
+        self.squares += hits[0].mean(0).square().sum().item()
+
+    def curve(self) -> Curve:
+        on_turned, on_control = self.hits / self.images
+        variance = max(0.0, self.squares / self.images - on_turned.mean().item() ** 2)
+        return Curve(on_turned.tolist(), on_control.tolist(), math.sqrt(variance / max(1, self.images - 1)))
+
+
+class _Sweep:
+    def __init__(self, model: nn.Module, views: list[View], most_worst: int, has_labels: bool) -> None:
+        self.model, self.views, self.most_worst = model, views, most_worst
+        self.takes_any_layout = takes_any_layout(model)
+        self.accuracy, self.agreement = _Tally(len(views)) if has_labels else None, _Tally(len(views))
+        self.worst: list[WorstImage] = []
+        self.images = self.passes = 0
+        self.seconds = self.largest_change = self.largest_spread = 0.0
+
+    def add(self, images: Tensor, labels: Any) -> None:
+        if (labels is None) != (self.accuracy is None):
+            raise ValueError("Some batches have labels and some have none.")
+        upright = self._logits(images)
+        self.largest_spread = max(self.largest_spread, (upright.amax(1) - upright.amin(1)).max().item())
+        targets = upright.argmax(1) if labels is None else _checked_labels(labels, upright)
+        # Views a quarter turn apart lose the same pixels, and so share a control.
+        controls = {0.0: upright.argmax(1)}
+        answers, probabilities = [], []
+        for view in self.views:
+            logits = upright if view == View() else self._logits(apply_view(view, images))
+            if not view.tilt:
+                self.largest_change = max(self.largest_change, (logits - upright).abs().max().item())
+            elif view.tilt not in controls:
+                controls[view.tilt] = self._logits(control_image(images, view.tilt)).argmax(1)
+            answers.append(logits.argmax(1))
+            probabilities.append(logits.softmax(1).gather(1, targets[:, None])[:, 0])
+
+        both = torch.stack([torch.stack(answers), torch.stack([controls[view.tilt] for view in self.views])])
+        self.agreement.add(both, answers[0])
+        if self.accuracy is not None:
+            self.accuracy.add(both, targets)
+        rows = zip(targets.tolist(), torch.stack(probabilities, 1).tolist(), both[0].T.tolist(), strict=True)
+        self.worst += [WorstImage(index, *row) for index, row in enumerate(rows, self.images)]
+        self.worst = sorted(self.worst, key=lambda image: -image.drop)[: self.most_worst]
+        self.images += len(images)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        images = images.clone()  # Hosts may work in place.
+        images = in_fast_layout(images) if self.takes_any_layout else images.contiguous()
+        start = time.perf_counter()
+        logits = _checked_logits(self.model(images), images).float().cpu()
+        self.seconds += time.perf_counter() - start
+        self.passes += len(images)
+        return logits
+
+
+def _checked_logits(output: object, images: Tensor) -> Tensor:
+    if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != len(images) or output.shape[1] < 2:
+        got = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise ValueError(f"audit needs logits (batch, classes) for two classes or more, and the model gave {got}.")
+    if output.isnan().any():
+        raise ValueError("The model's logits hold NaN.")
+    return output
+
+
+def _checked_labels(labels: Any, logits: Tensor) -> Tensor:
+    indices = torch.as_tensor(labels).cpu()
+    if indices.shape != logits.shape[:1] or indices.is_floating_point():
+        raise ValueError(
+            f"Expected one class index for each of {len(logits)} images, not {indices.dtype} {tuple(indices.shape)}."
+        )
+    if (outside := indices[(indices < 0) | (indices >= logits.shape[1])]).numel():
+        raise ValueError(f"The label {outside[0].item()} is none of the model's {logits.shape[1]} classes.")
+    return indices.long()

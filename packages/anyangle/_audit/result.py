@@ -1,0 +1,96 @@
+"""What an audit found, as plain data."""
+
+import statistics
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A fraction of the images at each angle."""
+
+    turned: list[float]
+    control: list[float]
+    """For upright images with the blank corners and the blur that the turn would have given them."""
+    standard_error: float
+    """Of `mean`, over the images."""
+
+    @property
+    def upright(self) -> float:
+        return self.turned[0]
+
+    @property
+    def quarter_turns(self) -> float:
+        """The mean at 90°, 180° and 270°, where no pixel is lost or blurred."""
+        return statistics.fmean(self.turned[:: len(self.turned) // 4][1:])
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.turned)
+
+    @property
+    def resampling_loss(self) -> float:
+        """The part of `upright - mean` that blank corners and interpolation cause."""
+        return self.upright - statistics.fmean(self.control)
+
+    @property
+    def turning_loss(self) -> float:
+        """The rest of `upright - mean`."""
+        return statistics.fmean(self.control) - self.mean
+
+
+@dataclass(frozen=True)
+class WorstImage:
+    index: int
+    """Its place among all the images, in the order in which they came."""
+    target: int
+    """Its label, or without one the upright answer."""
+    probabilities: list[float]
+    """Of the target, at each angle."""
+    answers: list[int]
+
+    @property
+    def drop(self) -> float:
+        return self.probabilities[0] - statistics.fmean(self.probabilities)
+
+
+@dataclass(frozen=True)
+class Cost:
+    parameters: int
+    flops: float
+    """For one image, as torch counts them: two for each multiplication and addition."""
+    seconds: float
+    """For one image, at the batch size that was given."""
+
+
+@dataclass(frozen=True)
+class Audit:
+    angles: list[float]
+    """Degrees anticlockwise, from 0."""
+    images: int
+    accuracy: Curve | None
+    """None without labels."""
+    agreement: Curve
+    """With the model's own answer for the upright image."""
+    largest_change: float
+    """Of any logit at a quarter turn."""
+    is_invariant: bool
+    """Whether that change is no more than rounding."""
+    first_inequivariant_layer: str | None
+    """The first layer whose map no longer turns with the image, past any ensemble. None if the model is invariant."""
+    worst: list[WorstImage]
+    """Those whose target loses the most probability by turning, the worst first."""
+    cost: Cost
+
+    @property
+    def score(self) -> Curve:
+        """Accuracy, or without labels agreement."""
+        return self.accuracy or self.agreement
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON, with the curves' summaries."""
+        data = asdict(self)
+        for name, curve in (("accuracy", self.accuracy), ("agreement", self.agreement)):
+            for summary in ("upright", "quarter_turns", "mean", "resampling_loss", "turning_loss") if curve else ():
+                data[name][summary] = getattr(curve, summary)
+        return data

@@ -1,0 +1,1 @@
+"""`anyangle audit`: models side by side, as a table, a report and a recommendation."""

@@ -1,0 +1,72 @@
+"""A recommendation that follows from the measurements."""
+
+import math
+import shlex
+from collections.abc import Sequence
+
+from anyangle_cli._audit.findings import Finding, measure_of
+
+_NEGLIGIBLE = 0.01
+_FEW_IMAGES = 100
+
+
+def recommend(findings: Sequence[Finding]) -> list[str]:
+    """Which model to use, and then what would help that one."""
+    choice, advice = _choose(findings)
+    advice += _next_steps(choice)
+    if not choice.audit.accuracy:
+        advice.append("Without labels this measures consistency alone: a model can be consistently wrong.")
+    if choice.audit.images < _FEW_IMAGES:
+        advice.append(f"This rests on only {choice.audit.images} image{'s' * (choice.audit.images > 1)}.")
+    return advice
+
+
+def _choose(findings: Sequence[Finding]) -> tuple[Finding, list[str]]:
+    """The cheapest of those that the sample cannot tell from the best."""
+    ranked = sorted(findings, key=lambda finding: -finding.audit.score.mean)
+    best, measure = ranked[0], measure_of(findings)
+    if len(ranked) == 1:
+        return best, []
+
+    def is_level(finding: Finding) -> bool:
+        ours, top = finding.audit.score, best.audit.score
+        return top.mean - ours.mean <= max(_NEGLIGIBLE, math.hypot(ours.standard_error, top.standard_error))
+
+    choice = min(filter(is_level, ranked), key=lambda finding: finding.audit.cost.flops)
+    rival = next(finding for finding in ranked if finding is not choice)
+    ours, theirs = choice.audit, rival.audit
+    verdict = "is within the sampling error of" if is_level(rival) else "beats"
+    advice = [
+        f"For images at any angle, use {choice.name}. Its {measure} of {ours.score.mean:.1%} {verdict} the "
+        f"{theirs.score.mean:.1%} of {rival.name}, for {ours.cost.flops / max(1, theirs.cost.flops):.1f}× the arithmetic."
+    ]
+    upright = max(ranked, key=lambda finding: finding.audit.score.upright)
+    if (gain := upright.audit.score.upright - ours.score.upright) > _NEGLIGIBLE:
+        advice.append(f"If your images are always upright, {upright.name} is {100 * gain:.1f} points more accurate.")
+    return choice, advice
+
+
+def _next_steps(finding: Finding) -> list[str]:
+    score, name = finding.audit.score, finding.name
+    at_quarters = 0.0 if finding.audit.is_invariant else score.upright - score.quarter_turns
+    # An ensemble over the quarter turns would mend their loss, and leave about this much.
+    between = score.turning_loss - max(0.0, at_quarters) * 3 / 4
+    advice = []
+    if at_quarters > _NEGLIGIBLE:
+        advice.append(
+            f"{name} loses {100 * at_quarters:.1f} points at quarter turns. To make it exact there: "
+            f"anyangle convert {shlex.quote(name)} --out FOLDER"
+        )
+    if between > _NEGLIGIBLE:
+        advice.append(
+            f"{name} loses {100 * score.turning_loss:.1f} points to turning, over all angles. Training on turned images "
+            f"is what helps between the quarter turns: anyangle train {shlex.quote(name)} --data IMAGES --out FOLDER"
+        )
+    if not advice:
+        advice.append(f"Turning costs {name} next to nothing on these images, so it needs no change.")
+    if score.resampling_loss > _NEGLIGIBLE:
+        advice.append(
+            f"Blank corners and interpolation cost it {100 * score.resampling_loss:.1f} points in this test. "
+            "Photos that were taken at an angle have neither."
+        )
+    return advice

@@ -1,0 +1,120 @@
+"""Reading the folder, measuring each model with the core's `audit`, and writing the results."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+from torch import nn
+
+from anyangle import Audit, audit
+from anyangle._audit.measure import check_angles
+from anyangle_cli._audit.advice import recommend
+from anyangle_cli._audit.findings import Example, Finding, summary
+from anyangle_cli._audit.report import COLOURS, render_report
+from anyangle_cli._errors import CommandError, explained, printable
+from anyangle_cli._examples import FileExamples, check_readable
+from anyangle_cli._files import check_writable, replacing, write_json
+from anyangle_cli._folders import Folder, scan
+from anyangle_cli._labels import Labels, read_class_map
+from anyangle_cli._models import check_runs, data_config, default_device, open_model
+from anyangle_cli._progress import shown
+from anyangle_cli._training.batches import HeldOutBatches
+
+_WORST_SHOWN = 8
+
+Subject = tuple[str, nn.Module, FileExamples]
+
+
+@dataclass(frozen=True)
+class AuditCommand:
+    models: Sequence[str]
+    data: Path
+    out: Path
+    angles: int
+    most: int | None
+    labels: bool
+    class_map: Path | None
+    size: int | None
+    batch_size: int
+    workers: int
+    overwrite: bool
+
+    def run(self) -> None:
+        page, record = self.out / "report.html", self.out / "audit.json"
+        self._check_arguments()
+        check_writable([page, record], self.overwrite)
+        folder = scan(self.data)
+        classes = folder.classes() if self.labels else []
+        folder = folder.at_most(self.most)
+        subjects = [self._subject(name, folder, classes) for name in self.models]
+        check_readable(folder.root, folder.files)
+
+        findings = [Finding(subject[0], self._measure(*subject), Labels.of(subject[1])) for subject in subjects]
+        advice = recommend(findings)
+        report = render_report(str(self.data), findings, self._worst_images(subjects, findings), advice)
+        models = [_as_data(finding, folder) for finding in findings]
+        write_json(record, {"data": str(self.data), "models": models, "recommendation": advice})
+        with replacing(page) as partial:
+            partial.write_text(report, encoding="utf-8")
+
+        console = Console(markup=False, emoji=False, highlight=False)
+        console.print(_table(findings))
+        for line in (f"Wrote {page} and {record}", "", *advice):
+            console.print(printable(line), soft_wrap=True)
+
+    def _check_arguments(self) -> None:
+        if len(self.models) > len(COLOURS):
+            raise CommandError(f"An audit compares at most {len(COLOURS)} models, and got {len(self.models)}.")
+        if self.class_map and not self.labels:
+            raise CommandError("--no-labels leaves --class-map nothing to do. Pass one of them.")
+        with explained("Bad --angles"):
+            check_angles(self.angles)
+
+    def _subject(self, name: str, folder: Folder, classes: Sequence[str]) -> Subject:
+        class_map, labels = self.class_map and read_class_map(self.class_map), None
+        model = open_model(name, self.size).to(default_device())
+        if classes:
+            labels = folder.labels(Labels.of(model).indices(classes, class_map, name))
+        elif class_map:
+            raise CommandError(f"{self.data} has no class folders for --class-map to map.")
+        check_runs(model, name)
+        return name, model, FileExamples.of(folder.root, folder.files, labels, data_config(model))
+
+    def _measure(self, name: str, model: nn.Module, examples: FileExamples) -> Audit:
+        batches = HeldOutBatches(examples, self.batch_size)
+        read: Iterable[Any] = shown(batches.read(self.workers), printable(name), len(batches))
+        with explained(f"Cannot audit {name}"):
+            return audit(model, read if examples.labels else (images for images, _ in read), self.angles, _WORST_SHOWN)
+
+    def _worst_images(self, subjects: Sequence[Subject], findings: Sequence[Finding]) -> list[Example]:
+        """The models take turns to name one, and then each model is measured on all of them."""
+        by_rank = itertools.chain(*zip(*(finding.audit.worst for finding in findings), strict=True))
+        chosen = list(dict.fromkeys(image.index for image in by_rank))[:_WORST_SHOWN]
+        curves = []
+        for name, model, examples in subjects:
+            files, labels = (
+                [examples.files[i] for i in chosen],
+                examples.labels and [examples.labels[i] for i in chosen],
+            )
+            few = replace(examples, files=files, labels=labels)
+            curves.append(sorted(self._measure(name, model, few).worst, key=lambda image: image.index))
+        return [Example(few.files[place], few.photo(place), row) for place, row in enumerate(zip(*curves, strict=True))]
+
+
+def _as_data(finding: Finding, folder: Folder) -> dict[str, Any]:
+    data = finding.audit.to_dict()
+    for image in data["worst"]:
+        image.update(file=folder.files[image["index"]], label=finding.labels.title(image["target"]))
+    return {"model": finding.name, **data}
+
+
+def _table(findings: Sequence[Finding]) -> Table:
+    columns = [Column(printable(finding.name), justify="right", overflow="fold") for finding in findings]
+    table = Table(f"{findings[0].audit.images} images, {len(findings[0].audit.angles)} angles", *columns)
+    for title, values in summary(findings):
+        table.add_row(title, *values)
+    return table

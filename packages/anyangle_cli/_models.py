@@ -1,0 +1,90 @@
+"""Opening a model by its timm name or its folder, and saving one so that timm opens it."""
+
+import difflib
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.data import resolve_model_data_config
+from timm.models import is_model, list_models
+from timm.models._hub import save_for_hf
+from torch import nn
+
+import anyangle_timm  # noqa: F401
+from anyangle_cli._errors import CommandError, explained
+from anyangle_cli._files import check_writable, replacing
+
+_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def open_model(
+    name: str, size: int | None = None, options: Mapping[str, Any] | None = None, pretrained: bool = True
+) -> nn.Module:
+    """In eval mode, on the CPU. `size` replaces the side of the input that the model's config names."""
+    source = _timm_source(name)
+    with explained(f"Cannot open the model {name}"):
+        model: Any = timm.create_model(source, pretrained=pretrained, **(options or {})).eval()
+        # Older releases of timm save only the arguments that they are handed.
+        saved = json.loads((folder / _CONFIG).read_bytes()) if (folder := folder_of(name)) else {}
+    model.arguments_to_save = {**(saved.get("model_args") or {}), **(options or {})}
+    if size is not None:
+        sizes = {"input_size": (data_config(model)["input_size"][0], size, size), "test_input_size": None}
+        model.pretrained_cfg = {**model.pretrained_cfg, **sizes}
+    return model
+
+
+def folder_of(name: str) -> Path | None:
+    """The saved folder that a name stands for. One that is named like a timm model comes before that model."""
+    folder = Path(name.removeprefix("local-dir:"))
+    return folder if (folder / _CONFIG).is_file() else None
+
+
+def _timm_source(name: str) -> str:
+    if folder := folder_of(name):
+        return f"local-dir:{folder}"
+    if is_model(name) or name.startswith("hf-hub:"):
+        return name
+    if Path(name).exists():
+        raise CommandError(f"{name} is no saved model, which is a folder with a {_CONFIG}.")
+    close = difflib.get_close_matches(name, list_models(), n=1)
+    guess = f" Did you mean {close[0]}?" if close else ""
+    raise CommandError(f"Unknown model {name}: it is neither a timm name nor a saved folder.{guess}")
+
+
+def data_config(model: nn.Module) -> dict[str, Any]:
+    return dict(resolve_model_data_config(model))
+
+
+@torch.no_grad()
+def check_runs(model: nn.Module, name: str) -> None:
+    shape = data_config(model)["input_size"]
+    with explained(f"{name} does not run on images of {shape[1]}×{shape[2]}"):
+        model(torch.zeros(2, *shape, device=next(model.parameters()).device))
+
+
+def check_model_folder(out: Path, source: str, overwrite: bool) -> None:
+    if (folder := folder_of(source)) and out.exists() and folder.samefile(out):
+        raise CommandError(f"--out is the folder of the model itself, {out}. Choose another.")
+    check_writable([out / _CONFIG, out / _WEIGHTS], overwrite)
+
+
+def save_model(model: Any, out: Path) -> None:
+    model.cpu().to(memory_format=torch.contiguous_format)
+    labels = {key: model.pretrained_cfg.get(key) for key in ("label_names", "label_descriptions")}
+    arguments = {key: value for key, value in model.arguments_to_save.items() if key != "num_classes"}
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out, prefix=".saving-") as staging:
+        save_for_hf(model, staging, labels, arguments, safe_serialization=True)
+        # Without its config the folder is no model, so an old config never meets the new weights.
+        (out / _CONFIG).unlink(missing_ok=True)
+        for name in (_WEIGHTS, _CONFIG):
+            with replacing(out / name) as partial:
+                Path(staging, name).replace(partial)

@@ -1,0 +1,26 @@
+"""The learning curves."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from anyangle_cli._files import replacing
+
+
+def save_curves(history: Sequence[Mapping[str, Any]], path: Path) -> None:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    epochs = [epoch["epoch"] for epoch in history]
+    charts = {"loss": ("cross entropy", 1), "top1": ("accuracy, %", 100)}
+    for axes, (key, (title, factor)) in zip(figure.subplots(1, 2), charts.items(), strict=True):
+        for split in ("train", "validation"):
+            if split in history[0]:
+                axes.plot(epochs, [factor * epoch[split][key] for epoch in history], marker=".", label=split)
+        axes.set(xlabel="epoch", ylabel=title)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png", dpi=100)
