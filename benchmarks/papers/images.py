@@ -108,6 +108,8 @@ class Digits:
     labels: Tensor
     jitter: float = 0.0
     """Scales are drawn from 1 ± this, together with a new angle, so that a digit is interpolated only once more."""
+    stretch: bool = False
+    """Whether each axis gets a scale of its own."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -115,7 +117,8 @@ class Digits:
     def load(self, indices: Sequence[int]) -> Batch:
         images, count = self.images[list(indices)], len(indices)
         if self.jitter:
-            images = warped(images, torch.rand(count) * math.tau, 1 + self.jitter * (2 * torch.rand(count) - 1))
+            angles, draws = torch.rand(count) * math.tau, torch.rand(count, 2 if self.stretch else 1)
+            images = warped(images, angles, 1 + self.jitter * (2 * draws - 1))
         return images, self.labels[list(indices)]
 
 

@@ -1,6 +1,7 @@
 """Table 4 of the paper on the feature map ensemble: MNIST-rot-12k."""
 
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 from anyangle import FME, convert_model
 from images import Digits, rotated_mnist
 from steps import Steps, build
+from tables import paper_figure, print_table, read, spread
 
 
 def run(protocol: Mapping[str, Any], data: Path, steps: Steps, seed: int) -> None:
@@ -18,7 +20,7 @@ def run(protocol: Mapping[str, Any], data: Path, steps: Steps, seed: int) -> Non
     shown = slice(training - held_out)
     scored = slice(training - held_out, training) if held_out else slice(training, None)
     for name, candidate in protocol["candidates"].items():
-        examples = Digits(images[shown], labels[shown], candidate["jitter"])
+        examples = Digits(images[shown], labels[shown], **candidate.get("augmentation", {}))
         for stage, model, tests in _stages(f"seed{seed}/{name}", candidate, examples, steps, seed):
             for views in tests["views"]:
                 convert_model(model, FME(views, tests["reduce"]))
@@ -43,3 +45,15 @@ def _stages(
         weights = model.state_dict()
         if "test" in stage:
             yield f"{name}.{title}", model, stage["test"]
+
+
+def report(protocol: Mapping[str, Any], out: Path, paper: Mapping[str, Sequence[float]]) -> None:
+    rows: list[Sequence[str]] = [(name, "", "", paper_figure(paper, name, 0)) for name in paper]
+    for name, candidate in protocol["candidates"].items():
+        for title, stage in candidate["stages"].items():
+            for views in stage.get("test", {}).get("views", ()):
+                results = read(out, f"*/{name}.{title}.{views}")
+                loss = f"{statistics.mean(result['loss'] for result in results):.3f}"
+                top1 = spread([result["top1"] for result in results], digits=2)
+                rows.append((f"{name}, {title}", f"{views}, {stage['test']['reduce']}", loss, top1))
+    print_table(["model", "views", "loss", "held-out top-1 %" if "validation" in protocol else "top-1 %"], rows)

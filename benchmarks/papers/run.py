@@ -11,6 +11,7 @@ import zeiler_fergus
 from anyangle_cli._errors import CommandError
 from anyangle_cli._training.loop import start_accelerator
 from steps import Steps
+from tables import print_time
 
 EXPERIMENTS = {module.__name__: module for module in (ensemble, mnist_rot, zeiler_fergus)}
 
@@ -23,16 +24,22 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--workers", type=int, default=0, help="processes that read images")
+    parser.add_argument("--dataset", help="whose figures from the paper to print: by default, the config's first")
     arguments = parser.parse_args()
     config = yaml.safe_load(arguments.config.read_text(encoding="utf-8"))
     if arguments.protocol not in config["protocols"]:
         parser.error(f"the protocols of {arguments.config} are {', '.join(config['protocols'])}")
     protocol = config["protocols"][arguments.protocol]
+    experiment = EXPERIMENTS[config["experiment"]]
+    paper = config["paper"].get(arguments.dataset or next(iter(config["paper"])), {})
     steps = Steps(arguments.out, start_accelerator(protocol["precision"]), arguments.workers)
     try:
         steps.hold_to(protocol)
         for seed in arguments.seeds:
-            EXPERIMENTS[config["experiment"]].run(protocol, arguments.data, steps, seed)
+            experiment.run(protocol, arguments.data, steps, seed)
+        if steps.accelerator.is_main_process:
+            experiment.report(protocol, arguments.out, paper)
+            print_time(arguments.out)
     except CommandError as error:
         raise SystemExit(str(error)) from None
 

@@ -32,7 +32,7 @@ def run_convert(
     check_model_folder(out, name, overwrite)
     recipes, folder = [parse_recipe(text) for text in recipe_texts], data and scan(data)
     model = open_model(name, size, parse_options(model_options))
-    apply_recipes(model, name, recipes or recorded_recipes(model.state_dict()) or [FME()])
+    apply_recipes(model, name, recipes or [FME()])
     pools = any(isinstance(recipe, FRPC) for recipe in recorded_recipes(model.state_dict()))
     if folder and (pools or has_router(model)):
         calibrate_on(model.to(default_device()), name, folder)

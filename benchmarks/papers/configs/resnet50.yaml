@@ -19,3 +19,14 @@ protocols:
     augmentation: {side: 64, padding: 4, flip: true}
     training: {<<: *training, epochs: 4, batch_size: 32, lr: 0.02, warmup: 0.1}
     fine_tuning: {epochs: 1}
+# The paper's top-1 % under A, B and C.
+paper:
+  cub200:
+    baseline.none: [52.9, 50.07, 46.53]
+    baseline.max: [68.78, 64.38, 60.44]
+    baseline.mean: [62.7, 58.23, 54.68]
+    augmented.none: [71.28, 70.87, 66.12]
+    augmented.max: [72.78, 71.54, 67.64]
+    augmented.mean: [74.65, 73.84, 69.05]
+    fme.max: [77.51, 75.98, 72.66]
+    fme.mean: [74.23, 73.8, 69.92]

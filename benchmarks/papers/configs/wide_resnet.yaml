@@ -18,3 +18,15 @@ protocols:
     network: {model_name: small_wide_resnet, depth: 10, widen: 2, stem_stride: 2}
     training: {<<: *training, epochs: 5, warmup: 0.1}
     fine_tuning: {epochs: 1, lr: 0.05}
+# The paper's top-1 %, which it has only under B.
+paper:
+  cifar10:
+    augmented.none: [null, 90.74, null]
+    augmented.max: [null, 91.68, null]
+    augmented.mean: [null, 91.93, null]
+    fme.max: [null, 93.59, null]
+  cifar100:
+    augmented.none: [null, 72.07, null]
+    augmented.max: [null, 73.51, null]
+    augmented.mean: [null, 74.67, null]
+    fme.max: [null, 77.5, null]

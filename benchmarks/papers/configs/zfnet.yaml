@@ -20,3 +20,14 @@ protocols:
     training: {<<: *training, epochs: 4, lr: 0.02, warmup: 0.1}
     watched_images: 2000
     audited_images: 500
+# The paper's top-1 and top-5 error, in %.
+paper:
+  imagenet:
+    zfnet: [37.72, 15.81]
+    zfnet_s: [37.19, 15.69]
+    zfnet_srf: [36.60, 15.28]
+    zfnet_p: [37.15, 15.62]
+    zfnet_ps: [36.51, 15.40]
+    zfnet_psr_full: [36.22, 15.23]
+    zfnet_psr_half: [36.08, 15.10]
+    zfnet_psrf: [35.97, 15.06]

@@ -36,9 +36,10 @@ def _choose(findings: Sequence[Finding]) -> tuple[Finding, list[str]]:
     rival = next(finding for finding in ranked if finding is not choice)
     ours, theirs = choice.audit, rival.audit
     verdict = "is within the sampling error of" if is_level(rival) else "beats"
+    cost = ours.cost.flops / max(1, theirs.cost.flops)
     advice = [
         f"For images at any angle, use {choice.name}. Its {measure} of {ours.score.mean:.1%} {verdict} the "
-        f"{theirs.score.mean:.1%} of {rival.name}, for {ours.cost.flops / max(1, theirs.cost.flops):.1f}× the arithmetic."
+        f"{theirs.score.mean:.1%} of {rival.name}, for {cost:.2g}× the arithmetic."
     ]
     upright = max(ranked, key=lambda finding: finding.audit.score.upright)
     if (gain := upright.audit.score.upright - ours.score.upright) > _NEGLIGIBLE:
@@ -59,8 +60,8 @@ def _next_steps(finding: Finding) -> list[str]:
         )
     if between > _NEGLIGIBLE:
         advice.append(
-            f"{name} loses {100 * score.turning_loss:.1f} points to turning, over all angles. Training on turned images "
-            f"is what helps between the quarter turns: anyangle train {shlex.quote(name)} --data IMAGES --out FOLDER"
+            f"{name} loses {100 * score.turning_loss:.1f} points to turning, over all angles. Between the quarter "
+            f"turns, train it on turned images: anyangle train {shlex.quote(name)} --data IMAGES --out FOLDER"
         )
     if not advice:
         advice.append(f"Turning costs {name} next to nothing on these images, so it needs no change.")

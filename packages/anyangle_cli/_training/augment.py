@@ -22,10 +22,14 @@ def turned_at_random(images: Tensor, transform: Transform) -> Tensor:
 
 
 def warped(images: Tensor, angles: Tensor, scales: Tensor) -> Tensor:
-    """Turn each image anticlockwise, in radians, and magnify it. What no pixel reaches is zero."""
-    cos, sin, zero = angles.cos() / scales, angles.sin() / scales, torch.zeros_like(angles)
+    """Turn each image anticlockwise, in radians, and magnify it. What no pixel reaches is zero.
+
+    `scales` has one value for each image, or two: across and down.
+    """
+    cos, sin, zero = angles.cos(), angles.sin(), torch.zeros_like(angles)
     aspect = images.shape[2] / images.shape[3]
     matrices = torch.stack([cos, -sin * aspect, zero, sin / aspect, cos, zero], dim=1).view(-1, 2, 3)
+    matrices[:, :, :2] /= scales.view(len(images), 1, -1)
     return F.grid_sample(images, F.affine_grid(matrices, list(images.shape), align_corners=False), align_corners=False)
 
 

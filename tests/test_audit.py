@@ -1,0 +1,162 @@
+import copy
+import json
+import weakref
+
+import numpy as np
+import pytest
+import timm
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import ndimage
+from torch import nn
+
+from anyangle import FME, Route, audit, convert_model
+from anyangle._audit.control import control_image
+
+
+def network(classes=4):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, 6, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(24, classes))
+
+
+def reference_turn(images, degrees):
+    """SciPy's, on the canvas of the nearest quarter turn."""
+    quarters = int(np.ceil((degrees - 45) / 90))
+    pixels = np.rot90(images.numpy(), quarters, (2, 3))
+    return torch.tensor(
+        ndimage.rotate(pixels, degrees - 90 * quarters, (2, 3), reshape=False, order=1, mode="grid-constant")
+    )
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 9), st.integers(1, 5), st.sampled_from([4, 8, 12]), st.integers(5, 10), st.integers(5, 10))
+def test_against_a_plain_loop(count, batch, angles, height, width):
+    model = network().double()
+    images, labels = 5 * torch.randn(count, 2, height, width).double(), torch.randint(4, (count,))
+    found = audit(model, zip(images.split(batch), labels.split(batch), strict=True), angles, worst=3)
+
+    with torch.no_grad():
+        logits = torch.stack([model(reference_turn(images, 360 * step / angles)) for step in range(angles)])
+    hits, agreeing = (logits.argmax(2) == labels).double(), (logits.argmax(2) == logits[0].argmax(1)).double()
+    assert found.images == count
+    assert found.angles == pytest.approx(np.arange(angles) * 360 / angles)
+    assert found.accuracy.turned == pytest.approx(hits.mean(1).tolist())
+    assert found.agreement.turned == pytest.approx(agreeing.mean(1).tolist())
+    assert found.accuracy.quarter_turns == pytest.approx(hits[[angles // 4 * k for k in (1, 2, 3)]].mean().item())
+    if count > 1:
+        assert found.accuracy.standard_error == pytest.approx(hits.mean(0).std().item() / count**0.5, abs=1e-7)
+    probabilities = logits.softmax(2)[:, range(count), labels]
+    order = (probabilities.mean(0) - probabilities[0]).argsort()[:3]
+    assert [image.index for image in found.worst] == order.tolist()
+    assert found.worst[0].probabilities == pytest.approx(probabilities[:, order[0]].tolist(), abs=1e-5)
+    curve = found.accuracy
+    assert curve.turning_loss + curve.resampling_loss == pytest.approx(curve.upright - curve.mean)
+
+
+class Rule(nn.Module):
+    """Says class 1 where a function of the image is positive."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.unused = function, nn.Parameter(torch.zeros(()))
+
+    def forward(self, images):
+        value = self.function(images)
+        return torch.stack([-value, value], 1)
+
+
+def test_blank_corners_are_told_apart_from_turning():
+    ones, labels = torch.ones(2, 1, 33, 33), torch.ones(2, dtype=torch.long)
+    needs_corners = audit(Rule(lambda x: x.mean((1, 2, 3)) - 0.95), [(ones, labels)], 8).accuracy
+    assert (needs_corners.resampling_loss, needs_corners.turning_loss) == (0.5, 0)
+
+    bright_above = ones * torch.linspace(1, -1, 33)[:, None]
+    needs_up = audit(Rule(lambda x: x[:, 0, 8, 16] - 0.45), [(bright_above, labels)], 8).accuracy
+    assert (needs_up.resampling_loss, needs_up.turning_loss) == (0, 7 / 8)
+
+
+@pytest.mark.parametrize("tilt", [-20, 12, 33])
+def test_the_control_loses_what_the_turn_loses(tilt):
+    ones, noise = torch.ones(1, 1, 60, 90), torch.randn(1, 1, 300, 300)
+    kept = reference_turn(reference_turn(ones, tilt), -tilt)
+    assert (control_image(ones, tilt) - kept).abs().mean() < 0.015
+    assert (control_image(ones, -tilt) - kept).abs().mean() > 0.05
+    middle = (..., slice(75, 225), slice(75, 225))
+    assert control_image(noise, tilt)[middle].var().item() == pytest.approx(
+        reference_turn(noise, tilt)[middle].var().item(), rel=0.04
+    )
+
+
+@pytest.mark.parametrize("size", [(64, 64), (40, 56), (330, 330)])
+@pytest.mark.parametrize(
+    ("recipe", "layer"),
+    [
+        (None, "conv1.0"),
+        (FME(), None),
+        (Route(by="confidence"), None),
+        (FME(through="layer2"), "layer3.0.conv1"),
+        (FME(layers="layer4"), "conv1.0"),
+    ],
+)
+def test_the_first_layer_that_loses_equivariance(recipe, layer, size):
+    model = timm.create_model("test_resnet", num_classes=5, block=timm.models.resnet.BasicBlock, zero_init_last=False)
+    found = audit(convert_model(model, recipe) if recipe else model, torch.randn(1, 3, *size), 4)
+    assert (found.is_invariant, found.first_inequivariant_layer) == (layer is None, layer)
+
+
+def test_layers_that_keep_equivariance_are_passed_over():
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU(inplace=True), nn.AvgPool2d(2), network())
+    assert audit(model, torch.randn(2, 2, 12, 12), 4).first_inequivariant_layer == "3.0"
+    assert audit(model, torch.randn(2, 2, 13, 13), 4).first_inequivariant_layer == "2"
+
+
+def test_the_cost():
+    cost = audit(network(), torch.randn(3, 2, 8, 8), 4).cost
+    assert cost.flops == 2 * (6 * 6 * 6 * 2 * 9 + 24 * 4)
+    assert cost.parameters == 6 * 19 + 4 * 25
+    assert 0 < cost.seconds < 1
+
+
+def test_the_model_and_the_images_stay_as_they_were():
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm2d(2), network()).train()
+    images = torch.randn(3, 2, 8, 8)
+    state, kept = copy.deepcopy(model.state_dict()), images.clone()
+    found = audit(model, [images], 8)
+    assert found.accuracy is None
+    assert json.loads(json.dumps(found.to_dict()))["agreement"]["upright"] == 1
+    assert all(module.training and not module._forward_hooks for module in model.modules())
+    torch.testing.assert_close((model.state_dict(), images), (state, kept), rtol=0, atol=0)
+
+
+def test_batches_are_let_go():
+    alive = []
+
+    def batches():
+        for _ in range(30):
+            assert sum(reference() is not None for reference in alive) <= 2
+            alive.append(weakref.ref(images := torch.randn(2, 2, 6, 6)))
+            yield images
+
+    assert len(audit(network(), batches(), 4, worst=5).worst) == 5
+
+
+IMAGES = torch.zeros(2, 2, 6, 6)
+
+
+@pytest.mark.parametrize(
+    ("model", "batches", "options", "message"),
+    [
+        (network(), [], {}, "no images"),
+        (network(), [IMAGES], {"angles": 10}, "multiple of 4"),
+        (network(), [IMAGES], {"worst": -1}, "from 0 up"),
+        (network(), [(IMAGES, [0, 4])], {}, "label 4 is none"),
+        (network(), [(IMAGES, torch.eye(2, 4))], {}, "one class index"),
+        (network(), [(IMAGES, [0, 1]), IMAGES], {}, "Some batches"),
+        (network()[:2], [IMAGES], {}, "needs logits"),
+        (Rule(lambda x: x.sum((1, 2, 3)) / 0), [IMAGES], {}, "NaN"),
+    ],
+)
+def test_refusals(model, batches, options, message):
+    with pytest.raises(ValueError, match=message):
+        audit(model, batches, **options)

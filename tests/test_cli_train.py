@@ -1,0 +1,255 @@
+import copy
+import json
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerate.state import AcceleratorState
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy import ndimage
+from torch import nn
+
+from anyangle import FME, FRPC, SDropout, recorded_recipes
+from anyangle_cli import _train
+from anyangle_cli._folders import Folder
+from anyangle_cli._training import checkpoint
+from anyangle_cli._training.augment import turned_at_random, warped
+from anyangle_cli._training.batches import Share, TrainingBatches
+from anyangle_cli._training.loop import Trainer, start_accelerator
+from anyangle_cli._training.settings import Settings
+from anyangle_cli._training.split import hold_out
+from cli_support import COLOURS, colour_folder, refuses, reopened, same_weights, saved_model, succeeds
+
+SHORT = "train model --data data --epochs 2 --batch-size 6 --val-fraction 0.25"
+RANDOM = f"{SHORT} --recipe FME --recipe SDropout(p=0.3) --transform C --randaugment 5 --flip --checkpoint-seconds 0"
+
+
+@pytest.fixture(autouse=True)
+def _workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    colour_folder(tmp_path / "data", each=8)
+    saved_model("model", ["a", "b", "c"])
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def history(folder):
+    return json.loads(Path(folder, "history.json").read_text())
+
+
+def scores(folder):
+    return [value for epoch in history(folder) for split in ("train", "validation") for value in epoch[split].values()]
+
+
+def test_it_learns_and_timm_opens_the_result(tmp_path):
+    succeeds(*SHORT.split(), "--out", "out", "--epochs", 12, "--lr", 0.01, "--recipe", "FME", "--recipe", "FRPC")
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "config.json",
+        "curves.png",
+        "history.json",
+        "model.safetensors",
+    }
+    model = reopened("out")
+    assert model.pretrained_cfg["label_names"] == list(COLOURS)
+    assert recorded_recipes(model.state_dict()) == (FME(), FRPC())
+    assert history("out")[-1]["validation"]["top1"] == 1
+    with Image.open("out/curves.png") as curves:
+        assert curves.width == 900
+    succeeds("audit", "out", "--data", "data", "--out", "out", "--angles", 4)
+    assert json.loads(Path("out/audit.json").read_text())["models"][0]["accuracy"]["mean"] == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "result", "is_kept"),
+    [
+        (["red", "blue", "green"], [], ["red", "blue", "green"], True),
+        (["x", "y", "z"], [], ["blue", "green", "red"], False),
+        (["x", "y", "z"], ["--class-map", "map.txt"], ["x", "y", "z"], True),
+    ],
+)
+def test_a_head_is_kept_only_for_its_own_classes(names, options, result, is_kept):
+    Path("map.txt").write_text("red\ngreen\nblue")
+    saved_model("model", names, change=lambda model: model.fc.bias.copy_(torch.tensor([100, 0, 0])))
+    for file in ("0", "1", "2", "3"):
+        Path(f"data/blue/{file}.png").unlink()
+    succeeds(*SHORT.split(), "--out", "out", "--epochs", 1, "--lr", 0, *options)
+    model = reopened("out")
+    assert (model.pretrained_cfg["label_names"], model.fc.bias[0].item() == 100) == (result, is_kept)
+    if is_kept:  # It always says its first label, which red has to map to.
+        assert history("out")[0]["validation"]["top1"] == pytest.approx(2 / 5)
+
+
+def test_mixed_precision_from_random_weights():
+    arguments = "train zfnet_fme --data data --epochs 1 --no-pretrained --size 64 --model-option width=0.0625"
+    succeeds(*arguments.split(), "--recipe", "SDropout", "--out", "full")
+    AcceleratorState._reset_state(reset_partial_state=True)
+    succeeds(*arguments.split(), "--recipe", "SDropout", "--out", "mixed", "--precision", "bf16")
+    assert recorded_recipes(reopened("mixed").state_dict()) == (FME(), SDropout())
+    assert not same_weights(Path("full"), Path("mixed"))
+    assert history("mixed")[0]["train"]["loss"] == pytest.approx(history("full")[0]["train"]["loss"], rel=0.05)
+
+
+class Killed(BaseException):
+    pass
+
+
+def killed(monkeypatch, owner, name, call, *arguments):
+    """Run the command up to that call of a function."""
+    real, calls = getattr(owner, name), iter(range(1, 1000))
+
+    def dying(*args, **kwargs):
+        if next(calls) == call:
+            raise Killed
+        return real(*args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, dying)
+        with pytest.raises(Killed):
+            succeeds(*arguments)
+
+
+def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, monkeypatch):
+    succeeds(*RANDOM.split(), "--out", "unbroken")
+    arguments = *RANDOM.split(), "--out", "broken"
+    killed(monkeypatch, checkpoint.torch, "save", 2, *arguments)
+    refuses("lr was 0.001, not 0.5", *arguments, "--lr", 0.5, leaving=tmp_path)
+    shutil.copy("data/red/0.png", "data/red/new.png")
+    refuses("images' digest", *arguments, leaving=tmp_path)
+    Path("data/red/new.png").unlink()
+    killed(monkeypatch, _train, "save_curves", 1, *arguments)
+    killed(monkeypatch, Trainer, "_step", 3, *arguments, "--workers", 1)
+    killed(monkeypatch, _train, "save_model", 1, *arguments)
+    assert "Resuming at step 6 of 6" in succeeds(*arguments)
+    assert same_weights(tmp_path / "broken", tmp_path / "unbroken")
+    assert scores("broken") == pytest.approx(scores("unbroken"))
+
+    refuses("exists already", *arguments, leaving=tmp_path)
+    succeeds(*arguments, "--overwrite", "--seed", 1)
+    assert not same_weights(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_damaged_checkpoint_needs_overwrite(tmp_path):
+    Path("out").mkdir()
+    torch.save({"run": Path("an object")}, "out/checkpoint.pt")
+    refuses("is damaged", *SHORT.split(), "--out", "out", leaving=tmp_path)
+    succeeds(*SHORT.split(), "--out", "out", "--overwrite")
+    assert len(history("out")) == 2
+
+
+def launch(launcher, *arguments):
+    command = [sys.executable, "-m", *launcher.split(), "-m", "anyangle_cli", *arguments]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It kills by signal.")
+def test_two_processes_resume_after_a_real_kill(tmp_path):
+    import psutil
+
+    torchrun, arguments = "torch.distributed.run --standalone --nproc-per-node 2", [*RANDOM.split(), "--epochs", "5"]
+    unbroken = launch(torchrun, *arguments, "--out", "unbroken")
+    assert unbroken.communicate()[0].count("epoch 5/5") == 1
+    assert unbroken.returncode == 0
+
+    doomed = launch(torchrun, *arguments, "--out", "broken")
+    while doomed.poll() is None and not Path("broken/history.json").exists():
+        time.sleep(0.01)
+    for process in [*psutil.Process(doomed.pid).children(recursive=True), doomed]:
+        process.send_signal(signal.SIGKILL)
+    doomed.communicate()
+    assert torch.load("broken/checkpoint.pt")["run"]["processes"] == 2
+    assert "Resuming" in launch(torchrun, *arguments, "--out", "broken").communicate()[0]
+    assert same_weights(tmp_path / "broken", tmp_path / "unbroken")
+    assert scores("broken") == pytest.approx(scores("unbroken"))
+
+
+class Numbered:
+    def __init__(self, count):
+        self.images = torch.randn(count, 1, 2, 2)
+
+    def __len__(self):
+        return len(self.images)
+
+    def load(self, indices):
+        return self.images[indices], torch.tensor(indices)
+
+
+def test_the_loop_against_a_plain_one(tmp_path):
+    examples, model = Numbered(8), nn.Sequential(nn.Flatten(), nn.Linear(4, 8, bias=False))
+    plain = copy.deepcopy(model)
+    settings = Settings(8, 8, "momentum", 0.3, 0.01, 0.25, 0.02, 0.1, "none")
+    Trainer(start_accelerator("fp32"), model, examples, settings, tmp_path / "state.pt").train()
+    optimiser = torch.optim.SGD(plain.parameters(), momentum=0.9, weight_decay=0.02)
+    for rate in [0.1, 0.2, *(0.01 + 0.29 * (1 + math.cos(math.pi * step / 6)) / 2 for step in range(6))]:
+        optimiser.param_groups[0]["lr"] = rate
+        optimiser.zero_grad()
+        F.cross_entropy(plain(examples.images), torch.arange(8), label_smoothing=0.1).backward()
+        optimiser.step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+@given(st.integers(8, 40), st.integers(4, 50), st.integers(1, 4), st.integers(0, 3))
+def test_an_epoch_shows_no_image_twice_and_leaves_less_than_a_batch(count, size, processes, epoch):
+    examples, settings = Numbered(count), Settings(batch_size=size)
+    shares = [TrainingBatches(examples, settings, Share(rank, processes)) for rank in range(processes)]
+    steps = range(epoch * shares[0].per_epoch, (epoch + 1) * shares[0].per_epoch)
+    shown = [index for share in shares for step in steps for index in share[step][1].tolist()]
+    assert count - size < len(shown) == len(set(shown))
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=4), st.floats(0, 0.5))
+def test_holding_out_keeps_every_class_in_training(sizes, fraction):
+    folder = Folder(Path(), [f"{name}/{number}.png" for name, size in enumerate(sizes) for number in range(size)])
+    shown, held_out = hold_out(folder, fraction)
+    assert sorted(shown.files + held_out.files) == sorted(folder.files)
+    assert shown.classes() == folder.classes()
+    assert abs(len(held_out.files) - fraction * sum(sizes)) <= len(sizes) / 2
+
+
+@given(st.floats(0, 360), st.integers(3, 12), st.integers(3, 12))
+def test_turning_against_scipy(degrees, height, width):
+    images = torch.randn(1, 2, height, width)
+    expected = ndimage.rotate(images.numpy(), degrees, (2, 3), reshape=False, order=1, mode="grid-constant")
+    got = warped(images, torch.tensor([math.radians(degrees)]), torch.ones(1))
+    torch.testing.assert_close(got, torch.from_numpy(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("transform", "angles", "reach"), [("A", 4, (1, 1)), ("B", 12, (1, 1)), ("C", 12, (0.5, 1.5))])
+def test_the_papers_transforms(transform, angles, reach):
+    """A blob ten pixels right of the centre shows each draw's angle and scale."""
+    places = torch.arange(41.0) - 20
+    blob = torch.exp(-(places[:, None] ** 2 + (places - 10) ** 2) / 4)
+    weights = turned_at_random(blob.expand(400, 1, 41, 41), transform)[:, 0]
+    y, x = ((weights.sum(axis) * places).sum(1) / weights.sum((1, 2)) for axis in (2, 1))
+    assert len((y.atan2(x) * 6 / math.pi).round().remainder(12).unique()) == angles
+    assert [value.item() for value in (x.hypot(y) / 10).aminmax()] == pytest.approx(reach, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--data data/red", "two classes or more"),
+        ("--data cut", "cut/red/7.png as an image"),
+        ("--val other", "none of the classes"),
+        ("--out data/result", "lies inside"),
+        ("--out model --overwrite", "the model itself"),
+        ("--optimiser adamv", "Did you mean 'adam"),
+        ("--recipe SDropout", "Cannot convert"),
+        ("--lr 1e30 --optimiser sgd", "no longer finite"),
+        pytest.param("--precision fp16", "needs a GPU", marks=pytest.mark.skipif("torch.accelerator.is_available()")),
+    ],
+)
+def test_bad_input_gives_one_line(tmp_path, arguments, message):
+    colour_folder(tmp_path / "other", 1, {"pink": (255, 200, 200)})
+    shutil.copytree("data", "cut")
+    Path("cut/red/7.png").write_bytes(Path("data/red/7.png").read_bytes()[:900])
+    refuses(message, *SHORT.split(), "--out", "out", *arguments.split(), leaving=tmp_path)
