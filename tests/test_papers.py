@@ -10,6 +10,7 @@ import pytest
 import torch
 import yaml
 from accelerate.state import AcceleratorState
+from scipy import ndimage
 from torch import nn
 
 from anyangle_cli._training.settings import Settings
@@ -29,7 +30,8 @@ def module(monkeypatch):
 @pytest.fixture
 def run(module, monkeypatch, tmp_path, capsys):
     def run(name, protocol, data, *seeds):
-        (tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIGS[name] | {"protocols": {"tiny": protocol}}))
+        config = CONFIGS[name] | {"protocols": {"tiny": protocol}}
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
         arguments = [tmp_path / "config.yaml", "tiny", "--data", data, "--out", tmp_path / "out", "--seeds", *seeds]
         monkeypatch.setattr(sys, "argv", ["run.py", *map(str, arguments)])
         module("run").main()
@@ -129,3 +131,13 @@ def test_ten_views(module):
     crops = [images[..., y : y + 4, x : x + 4] for y, x in ((0, 0), (0, 2), (2, 0), (2, 2), (1, 1))]
     expected = sum(model(view).softmax(1) for crop in crops for view in (crop, crop.flip(3))) / 10
     torch.testing.assert_close(module("zeiler_fergus").TenViews(model, 4)(images).exp(), expected)
+
+
+@pytest.mark.parametrize(("centred", "distance"), [(False, 5), (True, 0)])
+def test_digits_turn_about_the_middle_or_their_own_centre(module, tmp_path, centred, distance):
+    digits = np.zeros((20, 28, 28), np.uint8)
+    digits[:, 15:19, 16:20] = 255
+    np.savez(tmp_path / "mnist.npz", x_train=digits, y_train=range(20), x_test=digits, y_test=range(20))
+    images = module("images").rotated_mnist(tmp_path / "mnist.npz", 30, centred)[0]
+    centres = np.array([ndimage.center_of_mass(image[0].numpy()) for image in images]) - 13.5
+    assert np.hypot(*centres.T) == pytest.approx(distance, abs=0.1)

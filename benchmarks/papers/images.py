@@ -110,6 +110,8 @@ class Digits:
     """Scales are drawn from 1 ± this, together with a new angle, so that a digit is interpolated only once more."""
     stretch: bool = False
     """Whether each axis gets a scale of its own."""
+    elastic: float = 0.0
+    """The deviation, in pixels, of random shifts at 5×5 points, between which the digit bends smoothly."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -118,15 +120,35 @@ class Digits:
         images, count = self.images[list(indices)], len(indices)
         if self.jitter:
             angles, draws = torch.rand(count) * math.tau, torch.rand(count, 2 if self.stretch else 1)
-            images = warped(images, angles, 1 + self.jitter * (2 * draws - 1))
+            images = warped(
+                images, angles, 1 + self.jitter * (2 * draws - 1), self._bends(count) if self.elastic else 0
+            )
         return images, self.labels[list(indices)]
 
+    def _bends(self, count: int) -> Tensor:
+        side = self.images.shape[3]
+        shifts = F.interpolate(torch.randn(count, 2, 5, 5), side, mode="bicubic", align_corners=True)
+        return shifts.permute(0, 2, 3, 1) * (2 * self.elastic / side)
 
-def rotated_mnist(file: Path, count: int) -> tuple[Tensor, Tensor]:
-    """A fixed random choice from all of MNIST's digits, each turned once by a uniform angle."""
+
+def rotated_mnist(file: Path, count: int, centred: bool = False) -> tuple[Tensor, Tensor]:
+    """A fixed random choice from all of MNIST's digits, each turned once by a uniform angle.
+
+    MNIST's centres of mass lie about half a pixel below and right of the middle, so after a turn they hint at its
+    angle. `centred` moves each to the middle, within the same interpolation.
+    """
     with np.load(file) as mnist:
         digits, labels = (torch.from_numpy(np.concatenate([mnist[f"{x}_train"], mnist[f"{x}_test"]])) for x in "xy")
     generator = torch.Generator().manual_seed(0)
     chosen = torch.randperm(len(labels), generator=generator)[:count]
     angles = torch.rand(count, generator=generator) * math.tau
-    return warped(digits[chosen, None] / 255, angles, torch.ones(count)), labels[chosen].long()
+    images = digits[chosen, None] / 255
+    offsets = _centres_of_mass(images)[:, None, None] if centred else 0.0
+    return warped(images, angles, torch.ones(count), offsets), labels[chosen].long()
+
+
+def _centres_of_mass(images: Tensor) -> Tensor:
+    """Across and down, from −1 to 1."""
+    side = images.shape[3]
+    places = (2 * torch.arange(side) + 1) / side - 1
+    return torch.stack([images.sum((1, axis)) @ places for axis in (2, 3)], 1) / images.sum((1, 2, 3))[:, None]

@@ -16,7 +16,7 @@ from tables import paper_figure, print_table, read, spread
 def run(protocol: Mapping[str, Any], data: Path, steps: Steps, seed: int) -> None:
     """With `validation`, that many training digits are held out, and the test digits are never read."""
     training, held_out = protocol["digits"]["train"], protocol.get("validation", 0)
-    images, labels = rotated_mnist(data, training + protocol["digits"]["test"])
+    images, labels = rotated_mnist(data, training + protocol["digits"]["test"], protocol.get("centred", False))
     shown = slice(training - held_out)
     scored = slice(training - held_out, training) if held_out else slice(training, None)
     for name, candidate in protocol["candidates"].items():

@@ -15,7 +15,8 @@ def checked_batches(batches: Iterable[Any], model: nn.Module) -> Iterator[tuple[
         batches = batches.split(32)
     like = next(model.parameters())
     for number, batch in enumerate(batches):
-        images, labels, *_ = (*batch, None) if isinstance(batch, tuple | list) and batch else (batch, None)
+        parts: list[Any] = [*batch, None] if isinstance(batch, tuple | list) and batch else [batch, None]
+        images, labels = parts[:2]
         check_images(images)
         if not images.is_floating_point():
             raise TypeError(f"Batch {number} is {images.dtype}. Preprocess the images as for the model itself.")

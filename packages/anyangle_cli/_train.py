@@ -97,7 +97,7 @@ class TrainCommand:
         """Keep the head if it has just these classes, or a class map says where they go. Otherwise start a new one."""
         labels = Labels.of(model)
         if self.class_map or sorted(labels.names.values()) == classes:
-            return labels.indices(classes, self.class_map and read_class_map(self.class_map), self.model)
+            return labels.indices(classes, read_class_map(self.class_map) if self.class_map else None, self.model)
         model.reset_classifier(len(classes))
         new = {"num_classes": len(classes), "label_names": classes, "label_descriptions": None}
         model.eval().pretrained_cfg = {**model.pretrained_cfg, **new}

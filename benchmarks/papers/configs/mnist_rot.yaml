@@ -47,3 +47,10 @@ protocols:
           plain:
             training: {epochs: 20, batch_size: 128, optimiser: muon, lr: 0.01, weight_decay: 0.05}
             test: {reduce: mean, views: [c4, c12]}
+      elastic:
+        network: &polar {model_name: polar_net, stages: [[32], [48, 48], [96, 96]], hidden: 192, drop_rate: 0.1}
+        augmentation: &elastic {jitter: 0.15, stretch: true, elastic: 1.0}
+        stages:
+          plain:
+            training: {epochs: 20, batch_size: 128, optimiser: muon, lr: 0.01, weight_decay: 0.05}
+            test: {reduce: mean, views: [c4, c12]}

@@ -68,7 +68,7 @@ def audit(model: nn.Module, batches: Iterable[Any], angles: int = 64, worst: int
     return Audit(
         angles=[float(angle) for angle in degrees],
         images=sweep.images,
-        accuracy=sweep.accuracy and sweep.accuracy.curve(),
+        accuracy=sweep.accuracy.curve() if sweep.accuracy else None,
         agreement=sweep.agreement.curve(),
         largest_change=sweep.largest_change,
         is_invariant=is_invariant,

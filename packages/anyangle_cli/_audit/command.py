@@ -75,7 +75,7 @@ class AuditCommand:
             check_angles(self.angles)
 
     def _subject(self, name: str, folder: Folder, classes: Sequence[str]) -> Subject:
-        class_map, labels = self.class_map and read_class_map(self.class_map), None
+        class_map, labels = read_class_map(self.class_map) if self.class_map else None, None
         model = open_model(name, self.size).to(default_device())
         if classes:
             labels = folder.labels(Labels.of(model).indices(classes, class_map, name))

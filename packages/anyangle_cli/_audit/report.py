@@ -2,7 +2,6 @@
 
 import base64
 import io
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,8 +65,8 @@ def _chart(
     axes = figure.subplots()
     for group, style in ((controls, {"linestyle": ":", "linewidth": 1.3}), (lines, {"linewidth": 1.8})):
         for values, colour in zip(group, COLOURS, strict=False):
-            closed = [100 * value for value in itertools.chain(values, values[:1])]
-            axes.plot([*angles, 360], closed, color=colour, clip_on=False, **style)  # type: ignore[arg-type]
+            closed = [100 * value for value in (*values, values[0])]
+            axes.plot([*angles, 360], closed, color=colour, clip_on=False, **style)
     axes.set(xlim=(0, 360), ylim=(0, 100), ylabel=f"{title}, %")
     axes.set_xticks(turns := range(0, 361, 90), [f"{turn}°" for turn in turns])
     axes.spines[["top", "right"]].set_visible(False)

@@ -21,16 +21,19 @@ def turned_at_random(images: Tensor, transform: Transform) -> Tensor:
     return warped(images, angles, 0.5 + torch.rand(count) if transform == "C" else torch.ones(count))
 
 
-def warped(images: Tensor, angles: Tensor, scales: Tensor) -> Tensor:
+def warped(images: Tensor, angles: Tensor, scales: Tensor, offsets: Tensor | float = 0.0) -> Tensor:
     """Turn each image anticlockwise, in radians, and magnify it. What no pixel reaches is zero.
 
-    `scales` has one value for each image, or two: across and down.
+    Args:
+        scales: One value for each image, or two: across and down.
+        offsets: Added to the places that are sampled, as `grid_sample` has them.
     """
     cos, sin, zero = angles.cos(), angles.sin(), torch.zeros_like(angles)
     aspect = images.shape[2] / images.shape[3]
     matrices = torch.stack([cos, -sin * aspect, zero, sin / aspect, cos, zero], dim=1).view(-1, 2, 3)
     matrices[:, :, :2] /= scales.view(len(images), 1, -1)
-    return F.grid_sample(images, F.affine_grid(matrices, list(images.shape), align_corners=False), align_corners=False)
+    places = F.affine_grid(matrices, list(images.shape), align_corners=False)
+    return F.grid_sample(images, places + offsets, align_corners=False)
 
 
 def rand_augment(magnitude: int) -> Callable[[Image.Image], Image.Image]:

@@ -84,7 +84,7 @@ class Trainer:
             warmup_prefix=True,
             t_in_epochs=False,
         )
-        self.parts = {"model": self.model, "optimiser": optimiser}
+        self.parts: dict[str, Any] = {"model": self.model, "optimiser": optimiser}
         self.parts |= {"scaler": accelerator.scaler} if accelerator.scaler else {}
         self.run = {**self.identity, **asdict(settings), "processes": self.share.processes}
         self.progress = _Progress()
