@@ -67,6 +67,15 @@ def test_function_matches_stacked_filters(path, data, size, groups, widths, stri
         assert_same_with_gradients(actual, expected, [images, weight, bias][: 2 + has_bias])
         with torch.no_grad():
             assert_close(frpc_conv2d(images, weight, bias, kinds=kinds, **options), expected)
+        # In float32, the filters are packed and the terms come from depthwise filters.
+        narrow = [each.detach().float().requires_grad_() for each in (images, weight, bias)[: 2 + has_bias]]
+        actual, direction = frpc_conv2d(*narrow, kinds=kinds, **options), torch.randn_like(expected)
+        expected = reference.frpc(images, weight, bias, kinds, **options)
+        assert_close(actual, expected.float(), atol=1e-4, rtol=0)
+        grads = torch.autograd.grad(expected, [images, weight], direction)
+        assert_close(
+            torch.autograd.grad(actual, narrow[:2], direction.float()), grads, atol=1e-4, rtol=0, check_dtype=False
+        )
 
 
 @given(

@@ -1,20 +1,20 @@
 """What the methods hold in memory, counted in bytes, and what is kept between calls."""
 
 import copy
-import itertools
 import pickle
 
 import pytest
 import timm
 import torch
+from benchmarks.speed.measure import Bench, inference
 from torch import nn
 from torch.testing import assert_close
 
 import reference
-from anyangle import FME, FRPCConv2d, convert_model
+from anyangle import FME, FRPCConv2d, convert_model, revert_model
 from anyangle._conv.parts import Layer
 from anyangle._ensemble import merge
-from support import small_resnet
+from support import gradients, small_resnet
 
 
 def saved_bytes(layer, images):
@@ -39,12 +39,28 @@ def test_a_layer_keeps_what_a_plain_one_does_and_a_byte_for_each_pooled_output(r
     assert ours == plain + output.numel() * (rotate + flip) + kinds
 
 
-@torch.no_grad()
 def peak_bytes(model, images):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        model(images)
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    return Bench(torch.device("cpu"), torch.float32, seconds=0).peak_bytes(inference(model, images))
+
+
+def test_checkpointing_reaches_the_stem_and_changes_no_gradient():
+    def network(*recipes):
+        torch.manual_seed(0)
+        model = timm.create_model("resnet50", channels=(64, 16, 16, 16), num_classes=5)
+        return convert_model(model, *recipes) if recipes else model
+
+    images, checkpointed, whole = torch.randn(2, 3, 64, 64), network(FME()), network(FME())
+    checkpointed.set_grad_checkpointing()
+    (kept, output), (_, expected) = saved_bytes(checkpointed, images), saved_bytes(whole, images)
+    blocks = [block for stage in (whole.layer1, whole.layer2, whole.layer3, whole.layer4) for block in stage]
+    inputs = []
+    for block in blocks:
+        block.register_forward_pre_hook(lambda _, args: inputs.append(args[0].nbytes))
+    whole(images)
+    assert kept < 1.02 * (sum(inputs) + 4 * images.nbytes)
+    output.square().sum().backward()
+    expected.square().sum().backward()
+    assert_close(gradients(checkpointed), gradients(whole))
 
 
 @pytest.mark.parametrize("views", ["c4", "c16"])
@@ -89,3 +105,15 @@ def test_transformed_weights_are_kept_until_anything_changes(layout, monkeypatch
     assert len(pickle.dumps(layer)) < 1.1 * size
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         assert layer(images).dtype == torch.bfloat16
+
+
+@torch.no_grad()
+def test_an_ensemble_packs_its_filters_anew_in_each_call(monkeypatch):
+    monkeypatch.setattr(merge, "_MOST_STACKED_PIXELS", 1)
+    model, images = convert_model(small_resnet(), FME()), torch.randn(3, 3, 40, 52)
+    for _ in range(2):
+        plain = revert_model(copy.deepcopy(model))
+        assert_close(
+            model.forward_features(images), reference.ensemble(plain.forward_features, images), atol=1e-4, rtol=0
+        )
+        model.layer2[0].conv1.weight.data.neg_()

@@ -11,6 +11,7 @@ from benchmarks.speed.tables import write_table
 TABLES = {
     "layers": "layers.eager",
     "models": "models.eager",
+    "huge-pages": "models.huge_pages",
     "memory": "resources.memory",
     "scaling": "resources.scaling",
     "setup": "resources.setup",
@@ -39,4 +40,5 @@ def main() -> None:
         write_table(options.page, f"{name}, {options.device.type}, {options.dtype}", rows)
 
 
-main()
+if __name__ == "__main__":
+    main()

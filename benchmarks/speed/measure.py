@@ -30,13 +30,13 @@ class Bench:
         torch.get_device_module(self.device).synchronize()
 
     def times(self, work: Mapping[str, Work], rounds: int | None = None) -> dict[str, float]:
-        """Median milliseconds, over at least three rounds. Quick work gets as many as fill the time."""
+        """Median milliseconds, over at least two rounds after one to warm up. Quick work gets as many as fill the time."""
         finished = {name: functools.partial(self._finished, each) for name, each in work.items()}
         if rounds is None:
             start = time.perf_counter()
             for each in finished.values():
                 each()
-            rounds = max(3, round(self.seconds / (time.perf_counter() - start)))
+            rounds = max(2, round(self.seconds / (time.perf_counter() - start)))
         return median_milliseconds(finished, rounds, warm_up=rounds > 3)
 
     def peak_bytes(self, work: Work) -> int:

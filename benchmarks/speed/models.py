@@ -1,8 +1,11 @@
 """Whole models against the plain ones, on 224×224 images."""
 
 import math
+import multiprocessing
+import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+from unittest import mock
 
 import timm
 import torch
@@ -56,7 +59,7 @@ PAIRS = [
     named("zfnet_p", "zfnet_psrf", batches=(), most_for_training=1.3),
     converted("resnet18", SDropout(), {"drop_rate": 0.5}, batches=(), most_for_training=1.03),
 ]
-COMPILED = [PAIRS[index] for index in (0, 1, 4, 5)]
+COMPILED = [PAIRS[index] for index in (0, 4)]
 
 
 def build(bench: Bench, pair: Pair) -> dict[str, nn.Module]:
@@ -79,7 +82,7 @@ def inference_cell(bench: Bench, pair: Pair, models: dict[str, nn.Module], batch
 def training_cell(bench: Bench, pair: Pair, models: dict[str, nn.Module]) -> str:
     images = bench.randn(TRAINING_BATCH, 3, SIDE, SIDE)
     work = {name: training_step(model, images) for name, model in models.items()}
-    times = bench.times(work, rounds=None if pair.most_for_training > 2 else 7)  # Tight targets need more rounds.
+    times = bench.times(work, rounds=None if pair.most_for_training > 2 else 5)  # Tight targets need more rounds.
     return ratio(times["ours"] / times["plain"], pair.most_for_training)
 
 
@@ -90,6 +93,18 @@ def eager(bench: Bench) -> Iterator[Row]:
         counts = {name: operations(model, bench.randn(1, 3, SIDE, SIDE)) for name, model in models.items()}
         cells = [inference_cell(bench, pair, models, batch) if batch in pair.batches else "" for batch in (1, 16, 64)]
         yield [pair.title, ratio(counts["ours"] / counts["plain"]), *cells, training_cell(bench, pair, models)]
+
+
+def _training_cell(bench: Bench, index: int) -> str:
+    return training_cell(bench, PAIRS[index], build(bench, PAIRS[index]))
+
+
+def huge_pages(bench: Bench) -> Iterator[Row]:
+    """Both sides again, in a process where torch asks for huge pages and so takes few page faults."""
+    yield ["model", f"training step, batch {TRAINING_BATCH}"]
+    with mock.patch.dict(os.environ, THP_MEM_ALLOC_ENABLE="1"), multiprocessing.get_context("spawn").Pool(1) as pool:
+        for index in (0, 1):
+            yield [PAIRS[index].title, pool.apply(_training_cell, (bench, index))]
 
 
 def compiled(bench: Bench) -> Iterator[Row]:

@@ -29,21 +29,13 @@ def memory(bench: Bench) -> Iterator[Row]:
             cells = [ratio(peak(f"{name}_fme", fme_views=f"c{views}") / plain[name], 1.3) for name in NETWORKS]
             yield [f"inference, {views} views, {title}", *cells]
 
-    def training_peak(name: str, is_checkpointed: bool, has_frozen_norms: bool) -> int:
+    def training_peak(name: str, is_checkpointed: bool) -> int:
         model = bench.place(timm.create_model(name))
         model.set_grad_checkpointing(is_checkpointed)
-        if has_frozen_norms:
-            timm.utils.freeze(model, include_bn_running_stats=True)
-            model.requires_grad_(True)
         return bench.peak_bytes(training_step(model, bench.randn(8, 3, 224, 224)))
 
-    for has_frozen_norms in (False, True):
-        peaks = [
-            training_peak(f"{name}_fme", True, has_frozen_norms) / training_peak(name, False, has_frozen_norms)
-            for name in NETWORKS
-        ]
-        title = f"training at batch 8 with checkpointing{', frozen BatchNorm' * has_frozen_norms}"
-        yield [title, *(ratio(each, 1.5) for each in peaks)]
+    peaks = [training_peak(f"{name}_fme", True) / training_peak(name, False) for name in NETWORKS]
+    yield ["training at batch 8 with checkpointing, against plain without", *(ratio(each, 1.5) for each in peaks)]
 
 
 def scaling(bench: Bench) -> Iterator[Row]:

@@ -32,6 +32,9 @@ ENSEMBLE_ENDS = {
     "torchvision.models.shufflenetv2.ShuffleNetV2": "conv5",
 }
 
+UNCHECKPOINTED_STEMS = {"timm.models.resnet.ResNet": ("conv1", "bn1", "act1", "maxpool")}
+"""The chain of layers that a host leaves out of gradient checkpointing, though it has the largest maps."""
+
 HEAD_NAMES = (
     "head",
     "heads",

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -87,17 +87,17 @@ def _free_a_large_block() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
-def constant(table: Callable[[int], Any], size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def constant(table: Callable[[Any], Any], key: Hashable, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A table as a tensor. It is kept, since a copy to an accelerator makes the host wait."""
     if not is_eager():
-        return torch.tensor(table(size), dtype=dtype, device=device)
-    return _kept_constant(table, size, dtype, device)
+        return torch.tensor(table(key), dtype=dtype, device=device)
+    return _kept_constant(table, key, dtype, device)
 
 
-@functools.cache
-def _kept_constant(table: Callable[[int], Any], size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+@functools.lru_cache(maxsize=1024)
+def _kept_constant(table: Callable[[Any], Any], key: Hashable, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor(table(size), dtype=dtype, device=device)
+        return torch.tensor(table(key), dtype=dtype, device=device)
 
 
 class Redirect(TorchFunctionMode):

@@ -58,6 +58,13 @@ class DftConv(PooledConv):
         taps = self.symmetry.taps(self.size)
         return [[(slice(None), along(0, row), along(1, col)) for row, col in line] for line in taps]
 
+    def _read(self, pixels: Tensor, windows: list[Index]) -> Tensor:
+        if len(windows) == 1:
+            return pixels[windows[0]]
+        # Several cycles become further channels of each group.
+        parts = [pixels[window].unflatten(3, (self.groups, -1)) for window in windows]
+        return torch.cat(parts, dim=4).flatten(3)
+
     def expand(self, pixels: Tensor) -> Iterator[Tensor]:
         if self.size == 3 and all(self.symmetry.moves) and can_pack_for(pixels):
             # One pass for each term. The butterflies below take two, which only a compiler can fuse.
@@ -67,15 +74,7 @@ class DftConv(PooledConv):
             yield pixels[self._windows(pixels)[-1][0]].contiguous()
             return
         pixels = at_least_float32(pixels)
-
-        def read(windows: list[Index]) -> Tensor:
-            if len(windows) == 1:
-                return pixels[windows[0]]
-            # Several cycles become further channels of each group.
-            parts = [pixels[window].unflatten(3, (self.groups, -1)) for window in windows]
-            return torch.cat(parts, dim=4).flatten(3)
-
-        *moving, fixed = [read(windows) for windows in self._windows(pixels)]
+        *moving, fixed = [self._read(pixels, windows) for windows in self._windows(pixels)]
         yield from self.symmetry.analyse(*fold(moving))
         yield fixed.contiguous()
 

@@ -14,7 +14,7 @@ from anyangle._conv.parts import Layer, Part, PoolVariants
 from anyangle._conv.plain import PlainConv
 from anyangle._conv.stacked import StackedConv
 from anyangle._conv.symmetries import SYMMETRIES, Symmetry
-from anyangle._tensors import is_autocast, pair
+from anyangle._tensors import constant, is_autocast, pair
 
 
 def kernel_problem(kernel_size: Sequence[int]) -> str | None:
@@ -59,7 +59,7 @@ def frpc_conv2d(
     if len(listed) != len(weight):
         raise ValueError(f"kinds has {len(listed)} entries, but the weight has {len(weight)} filters.")
     shares = shares_of(listed, groups)
-    kinds = torch.tensor(listed, device=weight.device)
+    kinds = constant(list, tuple(listed), torch.uint8, weight.device)
     return pooled_conv2d(input, weight, bias, stride, padding, dilation, groups, kinds=kinds, shares=shares)
 
 

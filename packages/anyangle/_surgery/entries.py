@@ -1,12 +1,14 @@
 """The ways that an ensemble takes over one of a host's methods, and the mixins that let it."""
 
+import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from anyangle._checks import check_images
 from anyangle._ensemble.merge import Ensemble, call_on_views
@@ -37,6 +39,31 @@ class Whole:
 
     def __call__(self, call: Call) -> Any:
         return self.ensemble.around(call.host_method, call.model, call.input, *call.args, **call.kwargs)
+
+
+@dataclass(frozen=True)
+class WholeWithStem(Whole):
+    """Where the host checkpoints its blocks, its stem is checkpointed too."""
+
+    stem: tuple[str, ...]
+
+    def __call__(self, call: Call) -> Any:
+        if not (call.model.grad_checkpointing and torch.is_grad_enabled()):
+            return super().__call__(call)
+        stem = [call.model.get_submodule(name) for name in self.stem]
+
+        def run_stem(maps: Tensor) -> Tensor:
+            for layer in stem:
+                maps = layer(maps)
+            return maps
+
+        def on_step(step: Step, maps: Tensor) -> Tensor:
+            if step.name not in self.stem:
+                return step.run(maps)
+            return checkpoint(run_stem, maps, use_reentrant=False) if step.name == self.stem[0] else maps
+
+        method = functools.partial(call_rerouted, call.model, call.method, ("",), on_step)
+        return super().__call__(replace(call, host_method=method))
 
 
 @dataclass(frozen=True)

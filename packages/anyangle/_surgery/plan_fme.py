@@ -22,6 +22,7 @@ from anyangle._surgery.entries import (
     HeadAfterFeatures,
     UpTo,
     Whole,
+    WholeWithStem,
     entry_edits,
 )
 from anyangle._surgery.plan import Edit, Plan, in_fast_layouts, promise_of
@@ -83,7 +84,7 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
         cut = _cut(modules, end, is_automatic=recipe.through is None)
         place = "whole backbone" if end.is_before else f"through {end.name}"
         if backbone.is_timm_classifier(model):
-            entries = _timm_entries(ensemble, cut)
+            entries = _timm_entries(model, ensemble, cut)
         else:
             entries = {"forward": UpTo(ensemble, cut, returns_maps=is_extractor)}
     return Plan(recipe, entry_edits("", model, entries), [(place, detail)], promise)
@@ -103,9 +104,13 @@ def _for_stage(ensemble: Ensemble, stage: nn.Module) -> Ensemble:
     return replace(ensemble, lattice=Lattice(stride, ensemble.lattice.remainder))
 
 
-def _timm_entries(ensemble: Ensemble, cut: Cut) -> dict[str, Entry]:
+def _timm_entries(model: nn.Module, ensemble: Ensemble, cut: Cut) -> dict[str, Entry]:
     if cut.is_before:
-        return {"forward_features": Whole(ensemble), "forward_intermediates": Whole(ensemble)}
+        # A subclass may call its stem in another way.
+        stem = _hosts.UNCHECKPOINTED_STEMS.get(f"{type(model).__module__}.{type(model).__name__}", ())
+        is_chain = stem and not any(is_container(model.get_submodule(name)) for name in stem)
+        features = WholeWithStem(ensemble, stem) if is_chain else Whole(ensemble)
+        return {"forward_features": features, "forward_intermediates": Whole(ensemble)}
     if _hosts.is_in_head(cut.name):
         return {
             "forward": UpTo(ensemble, cut),

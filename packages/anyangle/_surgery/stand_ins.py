@@ -46,12 +46,9 @@ def _checkpointed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _copy(module: nn.Module, changes: dict[str, Any]) -> nn.Module:
     twin = object.__new__(type(module))
-    twin.__dict__.update(module.__dict__)
-    twin.__dict__.update(changes)
     # `Module.compile` and mixed-precision wrappers leave calls here that are bound to the original.
-    twin.__dict__["_compiled_call_impl"] = None
-    if "forward" not in changes:
-        twin.__dict__.pop("forward", None)
+    own = {name: value for name, value in module.__dict__.items() if name != "forward"}
+    twin.__dict__.update(own | changes | {"_compiled_call_impl": None})
     return twin
 
 
