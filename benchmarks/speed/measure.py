@@ -30,7 +30,7 @@ class Bench:
         torch.get_device_module(self.device).synchronize()
 
     def times(self, work: Mapping[str, Work], rounds: int | None = None) -> dict[str, float]:
-        """Median milliseconds, over at least two rounds after one to warm up. Quick work gets as many as fill the time."""
+        """Median milliseconds, over at least two rounds after a first. Quick work gets as many as fill the time."""
         finished = {name: functools.partial(self._finished, each) for name, each in work.items()}
         if rounds is None:
             start = time.perf_counter()

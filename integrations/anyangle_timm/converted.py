@@ -7,7 +7,6 @@ from typing import Any
 
 from timm.models import (
     DefaultCfg,
-    get_arch_pretrained_cfgs,
     is_model,
     list_models,
     model_entrypoint,
@@ -15,13 +14,14 @@ from timm.models import (
     split_model_name_tag,
 )
 from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
+from timm.models._registry import _model_pretrained_cfgs, _model_with_tags
 from torch import nn
 
 from anyangle import FME, FRPC, RPC, Recipe, SDropout
+from anyangle._hosts import has_filters_to_turn
 from anyangle_timm._create import create
 from anyangle_timm._zfnet import ZFNET_CFG, build_zfnet
 
-_FAMILIES = ("resnet", "mobilenetv3", "efficientnet", "convnext", "regnet", "densenet", "vgg")
 _SUFFIXES: dict[str, Recipe] = {"_fme": FME(), "_rpc": RPC(), "_frpc": FRPC()}
 
 # Table 2 of the paper. P is PReLU, S split dropout, R rotate-pooling and F flip-pooling.
@@ -55,10 +55,12 @@ def _register(
     if cfgs is not None:
         default_cfgs[name] = cfgs
     globals()[name] = register_model(entry_point)
+    del globals()["__all__"]  # timm would search that list for each new name.
 
 
 def _tags_of(base: str) -> DefaultCfg | None:
-    cfgs = {split_model_name_tag(tagged)[1]: cfg for tagged, cfg in get_arch_pretrained_cfgs(base).items()}
+    # get_arch_pretrained_cfgs makes deep copies, which would double the time of the import.
+    cfgs = {split_model_name_tag(name)[1]: _model_pretrained_cfgs[name] for name in _model_with_tags.get(base, ())}
     return DefaultCfg(tags=deque(cfgs), cfgs=cfgs) if cfgs else None
 
 
@@ -78,11 +80,14 @@ def anyangle(pretrained: bool = False, pretrained_cfg: Any = None, **kwargs: Any
 
 
 def _register_all() -> None:
-    # Most RegNetZ models are built in another of timm's modules.
-    for base in {*list_models(module=list(_FAMILIES)), *list_models("regnetz_*")}:
-        tags = _tags_of(base)
+    for base in list_models():
+        build_base = model_entrypoint(base)
+        if not build_base.__module__.startswith("timm."):
+            continue
+        tags, has_filters = _tags_of(base), has_filters_to_turn(build_base.__module__, base)
         for suffix, recipe in _SUFFIXES.items():
-            _register(base + suffix, base, model_entrypoint(base), (recipe,), tags)
+            if has_filters or isinstance(recipe, FME):
+                _register(base + suffix, base, build_base, (recipe,), tags)
     for name, (base, presets) in _ZFNET_VARIANTS.items():
         _register(
             name,

@@ -5,6 +5,7 @@ from anyangle._audit.result import Audit
 from anyangle._conv.functional import frpc_conv2d
 from anyangle._conv.layer import FRPCConv2d
 from anyangle._dropout.layer import SplitDropout
+from anyangle._ensemble.directions import Directions
 from anyangle._ensemble.layer import FeatureEnsemble
 from anyangle._ensemble.views import register_view
 from anyangle._recipes import FME, FRPC, RPC, Recipe, Route, SDropout
@@ -19,6 +20,7 @@ __all__ = [
     "FRPC",
     "RPC",
     "Audit",
+    "Directions",
     "FRPCConv2d",
     "FeatureEnsemble",
     "Recipe",

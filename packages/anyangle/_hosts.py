@@ -1,5 +1,6 @@
 """All that is known about the hosts' models, as data. Classes are matched by name: no host is imported."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -15,8 +16,19 @@ ANY_LAYOUT = (*TIMM, *DETECTRON2, "torch.nn.*")
 DETECTION_BACKBONES = ("detectron2.modeling.backbone.backbone.Backbone",)
 """Their batches are padded at the bottom and right, and the heads after them expect the plain model's grid."""
 
-FEATURE_EXTRACTORS = ("timm.models._features*.Feature*Net", "timm.*Features")
-"""What `features_only=True` builds. None of them calls `forward_features`."""
+FEATURE_EXTRACTORS = ("timm.models._features*.Feature*Net", "timm.*Features", "transformers.*.BackboneMixin")
+"""What `features_only=True` builds, and Hugging Face's backbones. None of them calls `forward_features`."""
+
+WITHOUT_GRID = ("timm.models.efficientvim.*",)
+"""Their features are states with no place on the image, so only their outputs can be merged."""
+
+WITHOUT_FILTERS_TO_TURN = re.compile(
+    r"(beit|cait|convit|deepseek_vit|deit|eva|gemma4_vit|mlp_mixer|naflexvit|qwen3_vit|swin_transformer\w*"
+    r"|vision_transformer(_relpos|_sam)?)\.\w+|crossvit\.crossvit_[a-z0-9]+_240|\w+\.vit_base_mci_224"
+)
+"""timm's models, as module.name, whose backbone has no odd kernel of 3×3 or more."""
+
+DROPS_TOKENS = ("timm.*.PatchDropout*",)
 
 FEATURE_HOOK_ATTRIBUTES = ("hooks", "feature_hooks")
 """Where an extractor keeps its hooks, if it collects its maps through hooks."""
@@ -72,6 +84,24 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 def is_a(module: nn.Module, patterns: Iterable[str]) -> bool:
     """Whether the module's class, or a base of it, has one of these qualified names."""
     return any(matches(f"{base.__module__}.{base.__name__}", patterns) for base in type(module).__mro__)
+
+
+def has_filters_to_turn(timm_module: str, name: str) -> bool:
+    return not WITHOUT_FILTERS_TO_TURN.fullmatch(f"{timm_module.rpartition('.')[2]}.{name}")
+
+
+def is_channels_last(model: nn.Module) -> bool:
+    return getattr(model, "output_fmt", None) == "NHWC"
+
+
+def prefix_tokens(model: nn.Module) -> int | None:
+    """How many tokens of a timm model have no place on the image. None if its tokens are not known."""
+    if not is_a(model, TIMM) or is_a(model, WITHOUT_GRID):
+        return None
+    if is_a(model, FEATURE_EXTRACTORS):
+        return 0
+    class_tokens = [token.shape[1] for name, token in model.named_parameters(recurse=False) if "cls_token" in name]
+    return getattr(model, "num_prefix_tokens", max(class_tokens, default=0))
 
 
 def takes_any_layout(model: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Recipes: what `convert_model` is to do, as frozen plain data."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -9,6 +10,7 @@ from typing import Any
 from anyangle._checks import check_choice
 from anyangle._conv.filters import FilterChoice
 from anyangle._dropout.layer import check_rate
+from anyangle._ensemble.directions import Directions, parse_directions
 from anyangle._ensemble.layer import build_ensemble
 from anyangle._ensemble.views import View, parse_views, views_name
 
@@ -26,7 +28,9 @@ class Recipe:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON or YAML."""
-        options = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
+        options = json.loads(json.dumps(asdict(self)))
+        if options.get("directions") == []:
+            del options["directions"]
         return {"recipe": type(self).__name__, **options}
 
     @staticmethod
@@ -66,6 +70,8 @@ class FME(Recipe):
         layers: Instead, modules or patterns that each get an ensemble of their own.
         align: Where cells sit: `"none"`, `"centre"` or `"host"`. `"auto"` is `"centre"` for timm's
             `features_only` models, `"host"` for Detectron2's backbones, and otherwise `"none"`.
+        directions: Classes that the views swap, and channels that are vectors. The ensemble then covers the
+            whole model.
     """
 
     views: str | Sequence[str] = "c4"
@@ -73,10 +79,13 @@ class FME(Recipe):
     through: str | None = None
     layers: str | Sequence[str] | None = None
     align: str = "auto"
+    directions: Directions | Sequence[Directions] = ()
 
     def __post_init__(self) -> None:
-        self._normalise(views=views_name(self.views), layers=_patterns(self.layers))
-        build_ensemble(views_name(self.views), self.reduce, self.align)
+        ensemble = build_ensemble(views_name(self.views), self.reduce, self.align, directions=self.directions)
+        self._normalise(views=views_name(self.views), layers=_patterns(self.layers), directions=ensemble.directions)
+        if self.directions and (self.through is not None or self.layers is not None):
+            raise ValueError("directions describes the model's outputs, which through and layers leave outside.")
         if self.through is not None and not isinstance(self.through, str):
             raise ValueError(f"through must be one module's name, not {self.through!r}.")
         if self.through is not None and self.layers is not None:
@@ -153,16 +162,18 @@ class Route(Recipe):
             one with the lowest entropy.
         cost: For the router: the mean arithmetic for each image, against the plain model's. By default, 2.
         align: Where the cells of maps sit: `"none"` or `"centre"`. `"auto"` is as for `FME`.
+        directions: Classes that the views swap, and channels that are vectors.
     """
 
     views: str | Sequence[str] = "c4"
     by: str = "router"
     cost: float | None = None
     align: str = "auto"
+    directions: Directions | Sequence[Directions] = ()
 
     def __post_init__(self) -> None:
-        self._normalise(views=views_name(self.views))
         views = parse_views(views_name(self.views))
+        self._normalise(views=views_name(self.views), directions=parse_directions(self.directions, views))
         are_turns = all(view == View(view.mirror, view.turns, view.tilt) for view in views)
         if not are_turns or not any(view.turns or view.tilt for view in views):
             raise ValueError(f"Route picks among turns, with or without mirrors, and {self.views!r} is no such set.")

@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from anyangle._checks import check_images
-from anyangle._ensemble.grids import Grid, GridTracer, Lattice, centred, size_of
+from anyangle._ensemble.directions import Directions, for_each_output
+from anyangle._ensemble.grids import Grid, GridTracer, Lattice, centred, size_of, spanning
+from anyangle._ensemble.layouts import CHANNELS_FIRST, Layout
+from anyangle._ensemble.reduction import Maximum, Mean
 from anyangle._ensemble.views import View
 from anyangle._ensemble.warp import apply_view, padding_for, reverse_view
 from anyangle._onednn import PackedFilters
-from anyangle._tensors import at_least_float32, even_step, in_fast_layout, in_layout_of, is_traced, reuse_freed_memory
+from anyangle._tensors import even_step, in_fast_layout, in_layout_of, is_traced, reuse_freed_memory
 
 REDUCTIONS = ("max", "mean")
 ALIGNMENTS = ("auto", "none", "centre", "host")
@@ -35,6 +38,10 @@ class Ensemble:
     trains_in_any_layout: bool = False
     lattice: Lattice | None = None
     """The sizes that views are padded to, where the images may come padded at the bottom and right."""
+    directions: tuple[Directions, ...] = ()
+    layout: Layout = CHANNELS_FIRST
+    later_layout: Layout | None = None
+    """If given, `layout` holds only for the first item of a tuple, and this one for all other outputs."""
 
     def __call__(
         self, network: Callable[[Tensor], Any], images: Tensor, owner: nn.Module, filters: PackedFilters | None = None
@@ -54,25 +61,35 @@ class Ensemble:
             with filters.in_use(batch) if filters and self.takes_any_layout else contextlib.nullcontext():
                 outputs, structure, tracer = self.trace(network, batch)
             if not merges:
-                merges = [_Merge(self, images) if isinstance(leaf, Tensor) else leaf for leaf in outputs]
+                merges = self._merges(images, outputs, structure)
             for merge, output in zip(merges, outputs, strict=True):
                 if isinstance(merge, _Merge):
-                    grid = tracer.grid_of(size_of(output)) if output.ndim == 4 else None
                     # The gradient of a slice would be as large as all the views together.
                     for view, own in zip(views, output.unflatten(0, (len(views), count)).unbind(), strict=True):
-                        merge.add(view, own, grid)
+                        merge.add(view, own, tracer)
             del outputs, batch  # Or they would stay alive through the next view.
         return tree_unflatten([leaf.result() if isinstance(leaf, _Merge) else leaf for leaf in merges], structure)
+
+    def _merges(self, images: Tensor, outputs: list[Any], structure: TreeSpec) -> list[Any]:
+        nest = tree_unflatten(outputs, structure)
+        layouts = [self.layout] * len(outputs)
+        if self.later_layout is not None:
+            first = len(tree_leaves(nest[0])) if isinstance(nest, tuple) else 0
+            layouts[first:] = [self.later_layout] * (len(outputs) - first)
+        return [
+            _Merge(self, images, layout, directions) if isinstance(leaf, Tensor) else leaf
+            for leaf, layout, directions in zip(outputs, layouts, for_each_output(self.directions, nest), strict=True)
+        ]
 
     def trace(self, network: Callable[[Tensor], Any], batch: Tensor) -> tuple[list[Any], TreeSpec, GridTracer]:
         """The network's outputs as a flat list, their nesting, and the grids of their maps."""
         tracer = GridTracer(size_of(batch))
-        with contextlib.nullcontext() if self.align == "none" else tracer:
+        with tracer if self.align != "none" or self.layout.prefix_tokens is not None else contextlib.nullcontext():
             outputs, structure = tree_flatten(network(batch))
         tracer.padded = []
         for output in outputs:
             if isinstance(output, Tensor):
-                _check_output(output, batch)
+                _check_output(output, batch, self.later_layout or self.layout)
         return outputs, structure, tracer
 
     def around(self, method: Callable[..., Any], owner: nn.Module, images: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -174,8 +191,9 @@ def call_on_views(method: Callable[..., Any], batch: Tensor, images: Tensor, arg
     return method(batch, *args, **kwargs)
 
 
-def _check_output(output: Tensor, batch: Tensor) -> None:
-    if output.ndim not in (1, 2, 4) or output.shape[0] != batch.shape[0]:
+def _check_output(output: Tensor, batch: Tensor, layout: Layout) -> None:
+    is_tokens = output.ndim == 3 and layout.prefix_tokens is not None
+    if not (output.ndim in (1, 2, 4) or is_tokens) or output.shape[0] != batch.shape[0]:
         raise ValueError(
             f"The ensemble got an output of shape {tuple(output.shape)} for a batch of {batch.shape[0]} views. "
             "It merges spatial maps (batch, channels, height, width) and vectors (batch, features). "
@@ -184,39 +202,32 @@ def _check_output(output: Tensor, batch: Tensor) -> None:
 
 
 class _Merge:
-    """The running maximum or mean of one output."""
+    """One output, over the views."""
 
-    def __init__(self, ensemble: Ensemble, images: Tensor) -> None:
-        self.ensemble = ensemble
-        self.images = images
+    def __init__(self, ensemble: Ensemble, images: Tensor, layout: Layout, directions: Directions | None) -> None:
+        self.ensemble, self.images, self.layout, self.directions = ensemble, images, layout, directions
+        self.parts: list[Maximum | Mean] = []
         self.target: Grid | None = None
-        self.total: Tensor | None = None
-        self.count: Tensor | int = 0
 
-    def add(self, view: View, output: Tensor, grid: Grid | None) -> None:
-        seen = None
-        self.dtype = output.dtype
-        if grid is not None:
-            if self.target is None:  # The first view is the identity.
-                self.target = grid if self.ensemble.align == "host" else centred(grid)
-            size = size_of(self.images)
-            padding = padding_for(view, size, self.ensemble.lattice)
-            output, seen = reverse_view(view, output, grid, self.target, size, padding)
-        if self.total is not None and output.shape != self.total.shape:
-            raise ValueError(
-                f"The reversed views differ in shape: {tuple(output.shape)} and {tuple(self.total.shape)}."
-            )
-        if self.ensemble.reduce == "max":
-            if seen is not None:
-                output = output.masked_fill(~seen, -math.inf)
-            self.total = output if self.total is None else torch.maximum(self.total, output)
-        else:
-            # In half precision, the order of the views would show in the sum.
-            output = at_least_float32(output if seen is None else output.masked_fill(~seen, 0))
-            self.total = output if self.total is None else self.total + output
-            self.count = self.count + (1 if seen is None else seen.int())
+    def add(self, view: View, output: Tensor, tracer: GridTracer) -> None:
+        parts = self.layout.split(output, tracer)
+        if not self.parts:  # The first view is the identity.
+            vectors = self.directions.vectors if self.directions else ()
+            self.parts = [Maximum(vectors) if self.ensemble.reduce == "max" else Mean() for _ in parts]
+            self.shape, self.part_shapes = output.shape, [part.shape for part in parts]
+        for reduction, part, shape in zip(self.parts, parts, self.part_shapes, strict=True):
+            part, seen = self._reversed(view, part, tracer) if part.ndim == 4 else (part, None)
+            if part.shape != shape:
+                raise ValueError(f"The reversed views differ in shape: {tuple(part.shape)} and {tuple(shape)}.")
+            reduction.add(self.directions.reverse(view, part) if self.directions else part, seen)
+
+    def _reversed(self, view: View, maps: Tensor, tracer: GridTracer) -> tuple[Tensor, Tensor | None]:
+        align, size = self.ensemble.align, size_of(self.images)
+        grid = spanning(size_of(maps), tracer.image_size) if align == "none" else tracer.grid_of(size_of(maps))
+        if self.target is None:
+            self.target = grid if align == "host" else centred(grid)
+        return reverse_view(view, maps, grid, self.target, size, padding_for(view, size, self.ensemble.lattice))
 
     def result(self) -> Tensor:
-        assert self.total is not None
-        merged = self.total if self.ensemble.reduce == "max" else (self.total / self.count).to(self.dtype)
-        return in_layout_of(merged, self.images) if merged.ndim == 4 else merged
+        merged = self.layout.join([reduction.result() for reduction in self.parts], self.shape)
+        return in_layout_of(merged, self.images) if merged.ndim == 4 and not self.layout.is_channels_last else merged

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_unflatten
 
+from anyangle._ensemble.directions import Directions, for_each_output
 from anyangle._ensemble.grids import GridTracer, centred, size_of
 from anyangle._ensemble.merge import Ensemble, by_shape
 from anyangle._ensemble.views import View
@@ -79,17 +80,22 @@ class Run:
             batch = self.ensemble.laid_out(batch, self.images) if len(batch) > 2 else in_layout_of(batch, self.images)
             network = functools.partial(self.network, rows=torch.cat([rows[view] for view in members]))
             outputs, self.structure, tracer = self.ensemble.trace(network, batch)
+            directions = for_each_output(self.ensemble.directions, tree_unflatten(outputs, self.structure))
             start = 0
             for view in members:
                 own = slice(start, start := start + len(rows[view]))
                 pairs = [
-                    self._reversed(view, leaf[own], tracer) if isinstance(leaf, Tensor) else (leaf, None)
-                    for leaf in outputs
+                    self._reversed(view, leaf[own], tracer, meaning) if isinstance(leaf, Tensor) else (leaf, None)
+                    for leaf, meaning in zip(outputs, directions, strict=True)
                 ]
                 pieces.append(_Piece(view, rows[view], [leaf for leaf, _ in pairs], [seen for _, seen in pairs]))
         return pieces
 
-    def _reversed(self, view: View, output: Tensor, tracer: GridTracer) -> tuple[Tensor, Tensor | None]:
+    def _reversed(
+        self, view: View, output: Tensor, tracer: GridTracer, directions: Directions | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if directions is not None:
+            output = directions.reverse(view, output)
         if output.ndim != 4:
             return output, None
         grid = tracer.grid_of(size_of(output))

@@ -29,6 +29,10 @@ class End(NamedTuple):
     is_before: bool = False
 
 
+FEATURES = End("", is_before=True)
+"""Between a timm model's `forward_features` and its `forward_head`."""
+
+
 def is_timm_classifier(model: nn.Module) -> bool:
     """Whether `forward` is `forward_features` and then `forward_head`."""
     return _hosts.is_a(model, _hosts.TIMM) and all(
@@ -110,6 +114,12 @@ def backbone_end(modules: Modules) -> End | None:
     if _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS + _hosts.DETECTION_BACKBONES):
         return None
     is_timm = _hosts.is_a(model, _hosts.TIMM)
+    if is_timm and _hosts.matches(
+        getattr(getattr(host_class(model), "forward_head", None), "__module__", ""), _hosts.TIMM
+    ):
+        if _hosts.is_a(model, _hosts.WITHOUT_GRID) or not is_timm_classifier(model):
+            return None
+        return _directed_head(model) or FEATURES
     is_convolutional = not is_timm and holds(model, nn.Conv2d) and not holds(model, nn.Linear)
     pool = final_pool(modules)
     # A pool inside a convolutional head, as in segmentation, only gives context to the maps beside it.
@@ -144,6 +154,25 @@ def backbone_end(modules: Modules) -> End | None:
         "Name the last module that gives a spatial map, as in FME(through=...). "
         f"The candidates are: {listing(stages(modules))}."
     )
+
+
+def _directed_head(model: nn.Module) -> End | None:
+    """The part of a timm model's head that can tell how the features are turned, if any can."""
+    parts = {
+        name: part for name, part in model.named_children() if calls(model, "forward_head", name) or name == "attn_pool"
+    }
+    layers = [(name, layer) for name, part in parts.items() for layer in part.modules()]
+    pooling = getattr(model, "global_pool", None)
+    pools = (isinstance(pooling, str) and pooling) or any(
+        getattr(layer, "pool_type", is_global_pool(layer)) for _, layer in layers
+    )
+    for name, layer in layers:
+        if sees_direction(layer) or getattr(layer, "pos_embed", None) is not None:
+            return End(name)
+        if isinstance(layer, nn.Linear) and not pools:
+            cells, remainder = divmod(layer.in_features, cast(int, model.num_features))
+            return End(name) if cells >= 4 and not remainder else None  # It reads a flattened map.
+    return None
 
 
 def _is_plain_head(backbone: str, modules: Modules) -> bool:

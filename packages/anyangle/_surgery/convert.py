@@ -134,7 +134,9 @@ def _check_fit(modules: Modules, plans: Plans, state_dict: Mapping[str, Any]) ->
         if has_graft(module, PoolsFilters):
             del shapes[qualified(name, KINDS_KEY)]
     shapes.pop(RECORD_KEY, None)
-    for name, _, choice in plans[FRPC].edits if FRPC in plans else ():
+    for name, mixin, choice in plans[FRPC].edits if FRPC in plans else ():
+        if mixin is not PoolsFilters:
+            continue
         key = qualified(name, KINDS_KEY)
         shapes[key] = (modules[name].out_channels,)
         if key in state_dict:

@@ -62,6 +62,11 @@ class Converted(Graft):
             self.anyangle_record = self._record_on(self.anyangle_record.device)
         return result
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:  # `AveragedModel` may have rounded the buffer's bytes down. Tracers want the buffer.
+            destination[prefix + RECORD_KEY] = self._record_on(self.anyangle_record.device)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """The model loads before its layers, so a refusal here leaves every weight as it was."""
         key = prefix + RECORD_KEY

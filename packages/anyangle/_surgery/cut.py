@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from anyangle._surgery.backbone import sees_direction
 from anyangle._surgery.stand_ins import Step, call_rerouted
@@ -40,8 +40,13 @@ class Tape:
     """Whether the code returned before the cut. The last value is then its result."""
 
 
-def _could_be_ensembled(value: Any, batch: Tensor) -> bool:
-    if not isinstance(value, Tensor) or value.ndim not in (2, 4) or value.shape[0] != batch.shape[0]:
+def _could_be_ensembled(output: Any, batch: Tensor) -> bool:
+    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+    return bool(tensors) and all(_is_map_or_vector(tensor, batch) for tensor in tensors)
+
+
+def _is_map_or_vector(value: Tensor, batch: Tensor) -> bool:
+    if value.ndim not in (2, 4) or value.shape[0] != batch.shape[0]:
         return False
     if value.ndim == 2:
         return True
@@ -77,7 +82,7 @@ class Recorder:
                 self.is_merged.append(is_read and _could_be_ensembled(output, batch))
                 self.unmerged.append(None if self.is_merged[-1] else tree_map_only(Tensor, unturned, output))
             if self.is_merged[len(seen)]:
-                merged.append(output.clone())  # The next step may work in place.
+                merged.append(tree_map_only(Tensor, Tensor.clone, output))  # The next step may work in place.
             seen.append(step.name)
             return output
 

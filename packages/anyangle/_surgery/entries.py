@@ -15,7 +15,7 @@ from anyangle._ensemble.merge import Ensemble, call_on_views
 from anyangle._grafts import Graft, host_class
 from anyangle._surgery.cut import Cut, Recorder, Tape, play
 from anyangle._surgery.plan import Edit
-from anyangle._surgery.stand_ins import ENTRIES_ATTRIBUTE, Step, call_rerouted
+from anyangle._surgery.stand_ins import ENTRIES_ATTRIBUTE, Step, call_rerouted, without_entries
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,25 @@ class Whole:
 
     def __call__(self, call: Call) -> Any:
         return self.ensemble.around(call.host_method, call.model, call.input, *call.args, **call.kwargs)
+
+
+class WholeForward(Whole):
+    """For a `forward` that calls methods with ensembles of their own."""
+
+    def __call__(self, call: Call) -> Any:
+        return super().__call__(replace(call, host_method=without_entries(call.model).forward))
+
+
+class WholeIntermediates(Whole):
+    """`forward_intermediates` gives the last features in the host's layout, and the others as it is asked."""
+
+    def __call__(self, call: Call) -> Any:
+        if not self.ensemble.layout.is_channels_last:
+            return super().__call__(call)
+        given = inspect.signature(call.host_method).bind(call.input, *call.args, **call.kwargs)
+        given.apply_defaults()
+        later = self.ensemble.layout._replace(is_channels_last=given.arguments.get("output_fmt") == "NHWC")
+        return Whole(replace(self.ensemble, later_layout=later))(call)
 
 
 @dataclass(frozen=True)

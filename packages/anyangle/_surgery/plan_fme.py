@@ -9,8 +9,9 @@ from anyangle import _hosts
 from anyangle._checks import listing, suggestion
 from anyangle._ensemble.grids import Lattice
 from anyangle._ensemble.layer import build_ensemble
+from anyangle._ensemble.layouts import Layout
 from anyangle._ensemble.merge import Ensemble
-from anyangle._ensemble.views import views_name
+from anyangle._ensemble.views import parse_views, views_name
 from anyangle._recipes import FME
 from anyangle._surgery import backbone
 from anyangle._surgery.backbone import End
@@ -22,6 +23,8 @@ from anyangle._surgery.entries import (
     HeadAfterFeatures,
     UpTo,
     Whole,
+    WholeForward,
+    WholeIntermediates,
     WholeWithStem,
     entry_edits,
 )
@@ -42,8 +45,7 @@ from anyangle._tensors import pair
 
 def plan_fme(modules: Modules, recipe: FME) -> Plan:
     model = modules[""]
-    if getattr(model, "output_fmt", "NCHW") != "NCHW":
-        raise ValueError(f"FME needs channels-first maps, and this {type(model).__name__} gives {model.output_fmt}.")
+    _check_tokens(modules, any(view.turns % 2 for view in parse_views(views_name(recipe.views))))
     is_detection = _hosts.is_a(model, _hosts.DETECTION_BACKBONES)
     if not (is_detection or recipe.layers or recipe.through) and (inner := backbone.bottom_up_networks(modules)):
         raise ValueError(
@@ -53,7 +55,11 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
     is_extractor = is_detection or _hosts.is_a(model, _hosts.FEATURE_EXTRACTORS)
     views = views_name(recipe.views)
     auto = "host" if is_detection else "centre" if is_extractor else "none"
-    ensemble = in_fast_layouts(build_ensemble(views, recipe.reduce, recipe.align, auto), model)
+    ensemble = in_fast_layouts(build_ensemble(views, recipe.reduce, recipe.align, auto, recipe.directions), model)
+    if recipe.layers or recipe.through:
+        _check_channels_first(model)
+    else:
+        ensemble = replace(ensemble, layout=Layout(_hosts.is_channels_last(model), _hosts.prefix_tokens(model)))
     if is_detection and ensemble.align == "host":
         ensemble = replace(ensemble, lattice=_lattice(model))
     detail = f"{len(ensemble.views)} views ({views}), {ensemble.reduce}, align={ensemble.align}"
@@ -64,7 +70,7 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
 
     end: End | None
     if recipe.through is None:
-        end, promise = backbone.backbone_end(modules), promise_of(ensemble)
+        end, promise = None if recipe.directions else backbone.backbone_end(modules), promise_of(ensemble)
     else:
         _check_through(modules, recipe.through)
         end, promise = End(recipe.through), None
@@ -80,11 +86,16 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
     entries: dict[str, Entry]
     if end is None:
         entries, place = {"forward": Whole(ensemble)}, "whole model"
+        if _hosts.is_a(model, _hosts.TIMM) and hasattr(model, "forward_features"):
+            entries = _timm_features(model, replace(ensemble, directions=())) | {"forward": WholeForward(ensemble)}
+    elif end.is_before and backbone.is_timm_classifier(model):
+        entries, place = _timm_features(model, ensemble), "whole backbone"
     else:
+        _check_channels_first(model)
         cut = _cut(modules, end, is_automatic=recipe.through is None)
         place = "whole backbone" if end.is_before else f"through {end.name}"
         if backbone.is_timm_classifier(model):
-            entries = _timm_entries(model, ensemble, cut)
+            entries = _timm_entries(ensemble, cut)
         else:
             entries = {"forward": UpTo(ensemble, cut, returns_maps=is_extractor)}
     return Plan(recipe, entry_edits("", model, entries), [(place, detail)], promise)
@@ -104,13 +115,35 @@ def _for_stage(ensemble: Ensemble, stage: nn.Module) -> Ensemble:
     return replace(ensemble, lattice=Lattice(stride, ensemble.lattice.remainder))
 
 
-def _timm_entries(model: nn.Module, ensemble: Ensemble, cut: Cut) -> dict[str, Entry]:
-    if cut.is_before:
-        # A subclass may call its stem in another way.
-        stem = _hosts.UNCHECKPOINTED_STEMS.get(f"{type(model).__module__}.{type(model).__name__}", ())
-        is_chain = stem and not any(is_container(model.get_submodule(name)) for name in stem)
-        features = WholeWithStem(ensemble, stem) if is_chain else Whole(ensemble)
-        return {"forward_features": features, "forward_intermediates": Whole(ensemble)}
+def _check_tokens(modules: Modules, has_quarter_turns: bool) -> None:
+    for name, module in modules.items():
+        if _hosts.is_a(module, _hosts.DROPS_TOKENS) and getattr(module, "prob", 0):
+            raise ValueError(f"FME cannot turn back the tokens that {name!r} leaves. Set patch_drop_rate=0.")
+        size = getattr(module, "img_size", None)
+        if has_quarter_turns and getattr(module, "strict_img_size", False) and size and size[0] != size[1]:
+            raise ValueError(
+                f"{name!r} takes only {size[0]}×{size[1]} images, and so not their quarter turns. "
+                "Use a square img_size, or dynamic_img_size=True."
+            )
+
+
+def _check_channels_first(model: nn.Module) -> None:
+    if getattr(model, "output_fmt", "NCHW") != "NCHW" or hasattr(model, "num_prefix_tokens"):
+        raise ValueError(
+            f"This {type(model).__name__} works on tokens or channels-last maps. FME can merge those only at the "
+            "end of the backbone: leave out through and layers, and use a head that pools without positions."
+        )
+
+
+def _timm_features(model: nn.Module, ensemble: Ensemble) -> dict[str, Entry]:
+    # A subclass may call its stem in another way.
+    stem = _hosts.UNCHECKPOINTED_STEMS.get(f"{type(model).__module__}.{type(model).__name__}", ())
+    is_chain = stem and not any(is_container(model.get_submodule(name)) for name in stem)
+    features = WholeWithStem(ensemble, stem) if is_chain else Whole(ensemble)
+    return {"forward_features": features, "forward_intermediates": WholeIntermediates(ensemble)}
+
+
+def _timm_entries(ensemble: Ensemble, cut: Cut) -> dict[str, Entry]:
     if _hosts.is_in_head(cut.name):
         return {
             "forward": UpTo(ensemble, cut),

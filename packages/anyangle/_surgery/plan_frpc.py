@@ -7,8 +7,9 @@ from anyangle._conv.filters import FilterChoice
 from anyangle._conv.functional import kernel_problem
 from anyangle._conv.layer import FRPCConv2d, PoolsFilters, layer_shares, summarise
 from anyangle._recipes import FRPC
+from anyangle._surgery.fusing import GUARDS
 from anyangle._surgery.plan import Edit, Plan
-from anyangle._surgery.structure import Modules, select
+from anyangle._surgery.structure import Modules, ancestors, select
 
 DEFAULT_LAYERS = 3
 
@@ -45,4 +46,11 @@ def plan_frpc(modules: Modules, recipe: FRPC) -> Plan:
             "3×3 or more, and enough filters for the fractions. To convert a layer of the head, name it in layers."
         )
     rows = [(name, summarise(layer_shares(modules[name], choice))) for name in names]
-    return Plan(recipe, [Edit(name, PoolsFilters, choice) for name in names], rows)
+    blocks = dict.fromkeys(above for name in names for above in ancestors(name))
+    guards = [
+        Edit(block, mixin, None)
+        for block in blocks
+        for method, mixin in GUARDS.items()
+        if hasattr(modules[block], method)
+    ]
+    return Plan(recipe, [Edit(name, PoolsFilters, choice) for name in names] + guards, rows)

@@ -1,6 +1,6 @@
 """How `Route` takes over a host's methods."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,7 +35,9 @@ def plan_route(modules: Modules, recipe: Route) -> Plan:
             f"The router reads convolutional maps, and this {type(model).__name__} has too few. "
             "Use Route(by='confidence')."
         )
-    ensemble = build_ensemble(str(recipe.views), "mean", recipe.align, auto="centre" if is_extractor else "none")
+    ensemble = build_ensemble(
+        str(recipe.views), "mean", recipe.align, "centre" if is_extractor else "none", recipe.directions
+    )
 
     entry = Routed(in_fast_layouts(ensemble, model), recipe.by, gives_maps)
     methods = ["forward", "forward_features", "forward_intermediates"]
@@ -73,7 +75,8 @@ class Routed:
             args, kwargs = for_rows((call.args, call.kwargs), rows, len(call.input))
             return method(batch, *args, **kwargs)
 
-        run = Run(self.ensemble, network, call.input, call.model)
+        ensemble = self.ensemble if call.method == "forward" else replace(self.ensemble, directions=())
+        run = Run(ensemble, network, call.input, call.model)
         if router is not None:
             return run.on_views(near_best(router(call.input), router.settings.margin))
         if call.method == "forward":
