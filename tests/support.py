@@ -8,7 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import anyangle_timm  # noqa: F401
+from anyangle import FME, FRPC, Route, SDropout, calibrate, convert_model
 from reference import turn
+
+METHODS = {"fme": FME(), "through": FME(through="layer3"), "frpc": FRPC(), "dropout": SDropout(0.3), "route": Route()}
 
 
 def lively(model, channels=3, size=64):
@@ -44,6 +47,18 @@ def small_sequential():
         nn.Dropout(0.25),
         nn.Linear(16, 5),
     ).eval()
+
+
+def scenes(count, size=(64, 64), light=3.0):
+    """Noise that is lit from above, so that it has an "up"."""
+    fall = torch.linspace(1, -1, size[0])[:, None] * (1 + torch.rand(count, 1, 1, 1) / 4)
+    return torch.randn(count, 3, *size) * 0.5 + light * fall
+
+
+def converted(method, **options):
+    """A small ResNet with one of `METHODS`, ready to run."""
+    model = convert_model(small_resnet(layers=(1, 1, 1, 1), **options), METHODS[method])
+    return calibrate(model, scenes(60, (48, 48)).split(20)) if method == "route" else model
 
 
 def train_steps(model, steps=2, size=(40, 40), **optimiser_options):

@@ -1,7 +1,6 @@
 """`FME` on hosts: where the ensemble ends, and that the rest of the host runs as it did."""
 
 import copy
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import timm
@@ -243,13 +242,6 @@ def test_a_users_layer_inside_a_timm_model_may_view_its_map():
     model = small_resnet()
     model.layer3.append(Viewing())
     assert turn_error(convert_model(model, FME()), torch.randn(2, 3, 40, 56)) < 1e-5
-
-
-def test_threads_share_a_model():
-    model = convert_model(small_resnet(), FME(through="layer3"))
-    inputs = [torch.randn(1, 3, 32 + size, 48) for size in range(16)]
-    with ThreadPoolExecutor(8) as pool:
-        assert_close(list(pool.map(model, inputs)), [model(images) for images in inputs])
 
 
 @pytest.mark.parametrize(

@@ -34,13 +34,7 @@ from anyangle import (
 )
 from anyangle._route import fit
 from reference import turn
-from support import gradients, lively, small_resnet, small_sequential, train_steps, turn_error, unchanged
-
-
-def scenes(count, size=(64, 64), light=3.0):
-    """Noise that is lit from above, so that it has an "up"."""
-    fall = torch.linspace(1, -1, size[0])[:, None] * (1 + torch.rand(count, 1, 1, 1) / 4)
-    return torch.randn(count, 3, *size) * 0.5 + light * fall
+from support import gradients, lively, scenes, small_resnet, small_sequential, train_steps, turn_error, unchanged
 
 
 def routed(model=None, *others, light=3.0, **options):

@@ -3,7 +3,7 @@
 import torch
 from benchmarks.speed import layers, paths
 from benchmarks.speed.measure import Bench
-from benchmarks.speed.tables import ratio, write_table
+from benchmarks.tables import ratio, read_table, write_table
 
 BENCH = Bench(torch.device("cpu"), torch.float32, seconds=0)
 
@@ -31,5 +31,5 @@ def test_a_table_replaces_its_own_place_alone(tmp_path):
     write_table(page, "first", [["a"], ["old"]])
     write_table(page, "second", [["b"], ["kept"]])
     write_table(page, "first", [["a"], [ratio(2.5, at_most=2)], [ratio(2.5, at_least=2)]])
-    cells = [line for line in page.read_text(encoding="utf-8").splitlines() if line.startswith("| ")]
-    assert cells == ["| a |", "| **2.50×** |", "| 2.50× |", "| b |", "| kept |"]
+    assert read_table(page, "first") == [["a"], ["**2.50×**"], ["2.50×"]]
+    assert read_table(page, "second") == [["b"], ["kept"]]

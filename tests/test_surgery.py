@@ -4,11 +4,11 @@ import ast
 import copy
 import dataclasses
 import doctest
+import importlib.util
 import json
 import pickle
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,6 @@ import yaml
 from torch import nn
 from torch.testing import assert_close
 
-import anyangle
 from anyangle import FME, FRPC, RPC, Recipe, Route, SDropout, convert_model, describe, revert_model
 from support import gradients, lively, small_resnet, small_sequential, snapshot, train_steps, unchanged
 
@@ -132,18 +131,6 @@ def test_compile(mix):
         torch.manual_seed(1)
         network.train()(images).square().mean().sqrt().backward()
     assert_close(gradients(twin), gradients(model), atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.parametrize("mix", ["through", "frpc"])
-def test_export_with_a_dynamic_batch_and_tracing(mix):
-    model, example = convert_model(small_resnet(), *MIXES[mix]), torch.randn(2, 3, 40, 33)
-    program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    images = torch.randn(5, 3, 40, 33)
-    assert_close(program.module()(images), model(images), atol=1e-4, rtol=0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        traced = torch.jit.trace(model, images)
-    assert_close(traced(-images), model(-images), atol=1e-4, rtol=0)
 
 
 def test_moving_a_model_in_inference_mode_leaves_it_loadable():
@@ -271,13 +258,19 @@ def test_docstring_examples():
     assert sum(result.failed for result in results) == 0
 
 
-def test_the_core_imports_torch_only():
+def imports_of(package):
     imported = set()
-    for path in Path(anyangle.__file__).parent.rglob("*.py"):
+    for path in Path(importlib.util.find_spec(package).origin).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported |= {node.module} if isinstance(node, ast.ImportFrom) else {alias.name for alias in node.names}
-    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"anyangle", "torch"}
+    return {name.partition(".")[0] for name in imported} - sys.stdlib_module_names - {package}
+
+
+def test_imports_run_one_way():
+    assert imports_of("anyangle") == {"torch"}
+    assert imports_of("anyangle_timm") == {"anyangle", "timm", "torch"}
+    assert "anyangle_cli" not in imports_of("anyangle_detectron2")
 
 
 def test_the_detectron2_plugin_says_how_to_get_its_host():

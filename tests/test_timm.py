@@ -252,14 +252,6 @@ def test_bad_options(name, options, message):
         timm.create_model(name, **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("test_vit", "Cannot tell where"), ("swin_tiny_patch4_window7_224", "channels-first")]
-)
-def test_models_without_a_channels_first_map_are_refused(name, message):
-    with torch.device("meta"), pytest.raises(ValueError, match=message):
-        convert_model(timm.create_model(name), FME())
-
-
 SAVED = {
     "name": lambda: create("test_resnet_fme"),
     "options": lambda: create("test_convnext_frpc", frpc_flip=0.5, fme_views="d4", split_dropout=True, drop_rate=0.3),

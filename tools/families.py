@@ -15,7 +15,7 @@ from typing import Any
 
 import timm
 import torch
-from benchmarks.speed.tables import write_table
+from benchmarks.tables import read_table, write_table
 from timm.models._hub import save_for_hf
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -24,7 +24,7 @@ import anyangle_timm  # noqa: F401
 from anyangle import FME, FRPC, convert_model
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
-SMALL_SIDES = (64, 96, 128)
+SMALL_SIDES = (96, 128)
 MOST_PARAMETERS = 60e6
 TOLERANCE = 1e-4
 """Relative to the largest value."""
@@ -86,19 +86,24 @@ def enliven(model: nn.Module, images: Tensor) -> nn.Module:
     return model.eval()
 
 
+def _stride(model: nn.Module) -> int:
+    return max((level["reduction"] for level in getattr(model, "feature_info", ())), default=1)
+
+
 class Member:
-    """One architecture, at the smallest size that it takes. Huge ones keep two of their blocks."""
+    """One architecture, at the smallest size that it takes. Huge ones keep three of their blocks."""
 
     def __init__(self, name: str) -> None:
         self.name, self.options = name, {}
         whole = skeleton(name)
         if parameter_count(whole) > MOST_PARAMETERS and isinstance(getattr(whole, "blocks", None), nn.Module):
-            self.options["depth"] = 2
-        self.images = self._smallest_input(whole.pretrained_cfg["input_size"][1])
+            self.options["depth"] = 3
+        self.images = self._smallest_input(whole.pretrained_cfg["input_size"][1], _stride(whole))
         self.plain = enliven(self.create(""), self.images)
 
-    def _smallest_input(self, own_side: int) -> Tensor:
-        for side in (*SMALL_SIDES, 224, own_side):
+    def _smallest_input(self, own_side: int, stride: int) -> Tensor:
+        # A map of one cell would be its own turn.
+        for side in (side for side in (*SMALL_SIDES, 224, own_side) if side >= 2 * stride):
             for sized in ({"img_size": side}, {}):
                 try:
                     skeleton(self.name, **self.options, **sized).eval()(torch.empty(2, 3, side, side, device="meta"))
@@ -218,7 +223,7 @@ def outcome(check: Callable[[], None]) -> str:
 def row(family: str, name: str) -> dict[str, str]:
     torch.manual_seed(0)
     member = Member(name)
-    tested = f"`{name}`{', 2 blocks' * ('depth' in member.options)}, {member.images.shape[-1]} px"
+    tested = f"`{name}`{', 3 blocks' * ('depth' in member.options)}, {member.images.shape[-1]} px"
     return {"family": family, "member": tested} | {title: outcome(check) for title, check in member.checks().items()}
 
 
@@ -237,22 +242,20 @@ def disagreements(name: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.families", description=__doc__)
-    parser.add_argument("models", nargs="*", help="Check these models instead, and only print.")
+    parser.add_argument("only", nargs="*", metavar="FAMILY", help="Check these, and keep the table's other rows.")
     parser.add_argument("--names", action="store_true")
     options = parser.parse_args()
+    chosen = {family: families()[family] for family in options.only} or families()
     if options.names:
-        wrong = [found for names in families().values() for name in names for found in disagreements(name)]
+        wrong = [found for names in chosen.values() for name in names for found in disagreements(name)]
         sys.exit(f"These names and convert_model disagree: {wrong}" if wrong else 0)
-    members = [("", name) for name in options.models] or (
-        (family, smallest(names)) for family, names in families().items()
-    )
-    rows = []
-    for family, name in members:
-        rows.append(row(family, name))
-        print(" | ".join(rows[-1].values()), flush=True)
-    if not options.models:
-        write_table(PAGE, "families", [list(rows[0]), *(list(each.values()) for each in rows)])
-    sys.exit(any("**failed**" in cell for each in rows for cell in each.values()))
+    rows = {cells[0]: cells for cells in read_table(PAGE, "families")[1:]} if options.only else {}
+    for family, names in chosen.items():
+        cells = row(family, smallest(names))
+        rows[family] = list(cells.values())
+        print(" | ".join(rows[family]), flush=True)
+    write_table(PAGE, "families", [list(cells), *sorted(rows.values())])
+    sys.exit(any("**failed**" in cell for cells in rows.values() for cell in cells))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from benchmarks.speed.measure import Bench
-from benchmarks.speed.tables import write_table
+from benchmarks.tables import write_table
 
 TABLES = {
     "layers": "layers.eager",

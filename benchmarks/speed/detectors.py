@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from benchmarks.speed.measure import Bench, inference, training_step
-from benchmarks.speed.tables import Row, ratio
+from benchmarks.tables import Row, ratio
 from detectron2.config import get_cfg
 from detectron2.modeling import build_model
 

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from benchmarks.speed.measure import Bench, Work, inference, operations
-from benchmarks.speed.tables import Row, ratio
+from benchmarks.tables import Row, ratio
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 

@@ -11,7 +11,7 @@ import timm
 import torch
 import ttach
 from benchmarks.speed.measure import Bench, inference, operations, training_step
-from benchmarks.speed.tables import Row, ratio
+from benchmarks.tables import Row, ratio
 from torch import nn
 
 import anyangle_timm  # noqa: F401

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 from benchmarks.speed.measure import Bench
-from benchmarks.speed.tables import Row, ratio
+from benchmarks.tables import Row, ratio
 
 from anyangle import FRPCConv2d
 from anyangle._conv import functional

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import timm
 from benchmarks.speed.measure import Bench, inference, training_step
-from benchmarks.speed.tables import Row, ratio
+from benchmarks.tables import Row, ratio
 
 import anyangle_timm  # noqa: F401
 from anyangle import FME, FRPC, FRPCConv2d, convert_model

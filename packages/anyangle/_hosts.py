@@ -8,6 +8,7 @@ from torch import nn
 
 TIMM = ("timm.*", "anyangle_timm.*")
 TORCHVISION = ("torchvision.models.*",)
+HUGGING_FACE = ("transformers.modeling_utils.PreTrainedModel",)
 DETECTRON2 = ("detectron2.*",)
 
 ANY_LAYOUT = (*TIMM, *DETECTRON2, "torch.nn.*")
@@ -18,6 +19,9 @@ DETECTION_BACKBONES = ("detectron2.modeling.backbone.backbone.Backbone",)
 
 FEATURE_EXTRACTORS = ("timm.models._features*.Feature*Net", "timm.*Features", "transformers.*.BackboneMixin")
 """What `features_only=True` builds, and Hugging Face's backbones. None of them calls `forward_features`."""
+
+SEGMENTERS = ("segmentation_models_pytorch.base.model.SegmentationModel",)
+"""They give masks, whatever layers their encoders hold."""
 
 WITHOUT_GRID = ("timm.models.efficientvim.*",)
 """Their features are states with no place on the image, so only their outputs can be merged."""

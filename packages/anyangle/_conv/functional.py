@@ -86,7 +86,7 @@ def pooled_conv2d(
         batched = input[None], weight, bias, stride, padding, dilation, groups
         return pooled_conv2d(*batched, kinds=kinds, shares=shares, kept=kept)[0]
 
-    size, stride, dilation = weight.shape[-1], pair(stride), pair(dilation)
+    size, stride, dilation = int(weight.shape[-1]), pair(stride), pair(dilation)
     if isinstance(padding, str):
         check_choice("padding", padding, ("same", "valid"))
         if padding == "same" and stride != (1, 1):

@@ -130,11 +130,15 @@ def backbone_end(modules: Modules) -> End | None:
         and not (is_registered_in_order(model) and has_direction_after(pool, modules))
     ):
         return End(pool, is_before=True)
-    if is_convolutional:
+    if is_convolutional or _hosts.is_a(model, _hosts.SEGMENTERS):
         return None
 
     layers = weight_layers(modules)
     convs = [name for name in layers if isinstance(modules[name], nn.Conv2d)]
+    if _hosts.is_a(model, _hosts.HUGGING_FACE) and len(convs) > 1:
+        # A classifier may compute its loss, which must see the merged features.
+        is_classifier = type(model).__name__.endswith("ForImageClassification")
+        return End(str(model.base_model_prefix)) if is_classifier else None
     head = layers[layers.index(convs[-1]) + 1 :] if convs else []
     if head and not is_within(head[-1], body := convs[-1].partition(".")[0]):
         head = [name for name in head if not is_within(name, body)]  # Those are gates.

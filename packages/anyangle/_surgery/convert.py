@@ -130,17 +130,17 @@ def _check_fit(modules: Modules, plans: Plans, state_dict: Mapping[str, Any]) ->
     if isinstance(recipe, Route) and recipe.by == "router" and (router := router_tensors(state_dict)):
         load_router(modules[""], recipe, router)
         state_dict = {key: value for key, value in state_dict.items() if not key.startswith(ROUTER_PREFIX)}
-    for name, module in modules.items():
-        if has_graft(module, PoolsFilters):
-            del shapes[qualified(name, KINDS_KEY)]
     shapes.pop(RECORD_KEY, None)
-    for name, mixin, choice in plans[FRPC].edits if FRPC in plans else ():
-        if mixin is not PoolsFilters:
-            continue
+    edits = plans[FRPC].edits if FRPC in plans else ()
+    choices = {modules[name]: choice for name, mixin, choice in edits if mixin is PoolsFilters}
+    for name, module in modules[""].named_modules(remove_duplicate=False):  # A shared layer has keys for each name.
         key = qualified(name, KINDS_KEY)
-        shapes[key] = (modules[name].out_channels,)
-        if key in state_dict:
-            check_kinds(key, state_dict[key], modules[name], choice)
+        if has_graft(module, PoolsFilters):
+            del shapes[key]
+        if module in choices:
+            shapes[key] = (module.out_channels,)
+            if key in state_dict:
+                check_kinds(key, state_dict[key], module, choices[module])
     saved = {key: getattr(value, "shape", None) for key, value in state_dict.items() if key != RECORD_KEY}
     problems = {
         "Missing keys": [key for key in shapes if key not in saved and not key.endswith("num_batches_tracked")],

@@ -117,7 +117,7 @@ def _for_stage(ensemble: Ensemble, stage: nn.Module) -> Ensemble:
 
 def _check_tokens(modules: Modules, has_quarter_turns: bool) -> None:
     for name, module in modules.items():
-        if _hosts.is_a(module, _hosts.DROPS_TOKENS) and getattr(module, "prob", 0):
+        if _hosts.is_a(module, _hosts.DROPS_TOKENS) and vars(module).get("prob"):
             raise ValueError(f"FME cannot turn back the tokens that {name!r} leaves. Set patch_drop_rate=0.")
         size = getattr(module, "img_size", None)
         if has_quarter_turns and getattr(module, "strict_img_size", False) and size and size[0] != size[1]:

@@ -5,7 +5,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -62,6 +62,6 @@ def differences(saved: Iterable[Recipe], own: Iterable[Recipe]) -> list[str]:
         f"{kind.__name__}'s {option} is {value!r} in the checkpoint and {getattr(ours[kind], option)!r} in the model"
         for kind, recipe in theirs.items()
         if kind in ours
-        for option, value in asdict(recipe).items()
+        for option, value in vars(recipe).items()
         if value != getattr(ours[kind], option)
     ]
