@@ -35,6 +35,8 @@ def convert_detector(model: Model, *given: Recipe, recipes: Sequence[Mapping[str
         raise ValueError("convert_detector needs a recipe, as in convert_detector(model, FME()).")
     if any(isinstance(recipe, Route) for recipe in given):
         raise ValueError("A Route turns the whole detector's input. Pass it to wrap_detector.")
+    if any(getattr(recipe, "directions", ()) for recipe in given):
+        raise ValueError("directions describes a model's outputs, and here FME merges only the backbone's features.")
     dropouts = [recipe for recipe in given if isinstance(recipe, SDropout)]
     others = [recipe for recipe in given if kind_of(recipe) is not SDropout]
     heads = _box_heads(model, dropouts) if dropouts else []

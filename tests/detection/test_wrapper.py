@@ -366,6 +366,7 @@ def test_what_cannot_be_turned_is_refused():
         ({"views": "flip", "keypoint_flip": [1, 2, 0]}, "in pairs"),
         ({"views": "c4+brightness:1"}, "holds other views"),
         ({"iou_threshold": 2}, "iou_threshold"),
+        ({"views": Route(directions={"mirror": [(0, 1)]})}, "would be ignored"),
     ]:
         with unchanged(model), pytest.raises(ValueError, match=message):
             wrap_detector(model, **options)

@@ -50,8 +50,8 @@ def wrap_detector(
         raise TypeError(f"Expected a Detectron2 model, such as predictor.model, not a {type(model).__name__}.")
     route = views if isinstance(views, Route) else None
     views = views.views if isinstance(views, Route) else views
-    if route is not None and route.align != "auto":
-        raise ValueError("The wrapper reverses no feature maps, so the Route's align would be ignored.")
+    if route is not None and (route.align != "auto" or route.directions):
+        raise ValueError("The wrapper reverses no feature maps, so the Route's align or directions would be ignored.")
     has_router = route is not None and route.by == "router"
     if has_router:
         bottom_up(model)

@@ -155,5 +155,7 @@ def for_each_output(directions: Sequence[Directions], outputs: Any) -> list[Dire
     )
     by_key = {each.output: each for each in directions}
     if missing := [key for key in by_key if key not in keyed]:
-        raise ValueError(f"Directions names the output {missing[0]!r}, and the model's are: {listing(map(str, keyed))}.")
+        raise ValueError(
+            f"Directions names the output {missing[0]!r}, and the model's are: {listing(map(str, keyed))}."
+        )
     return [by_key.get(key) for key, value in keyed.items() for _ in tree_leaves(value)]

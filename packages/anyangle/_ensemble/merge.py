@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 from anyangle._checks import check_images
+from anyangle._ensemble.batches import by_shape, call_on_views, check_one_map, in_chunks
 from anyangle._ensemble.directions import Directions, for_each_output
 from anyangle._ensemble.grids import Grid, GridTracer, Lattice, centred, size_of, spanning
 from anyangle._ensemble.layouts import CHANNELS_FIRST, Layout
@@ -19,7 +20,7 @@ from anyangle._ensemble.reduction import Maximum, Mean
 from anyangle._ensemble.views import View
 from anyangle._ensemble.warp import apply_view, padding_for, reverse_view
 from anyangle._onednn import PackedFilters
-from anyangle._tensors import even_step, in_fast_layout, in_layout_of, is_traced, reuse_freed_memory
+from anyangle._tensors import in_fast_layout, in_layout_of, is_traced, reuse_freed_memory
 
 REDUCTIONS = ("max", "mean")
 ALIGNMENTS = ("auto", "none", "centre", "host")
@@ -51,7 +52,6 @@ class Ensemble:
         The first batch that `network` gets starts with the images themselves. `owner` holds its layers.
         """
         check_images(images)
-        count = images.shape[0]
         merges: list[Any] = []
         is_split = not is_traced() and self.may_split(images, owner)
         if is_split:  # Each layer runs several times, so it pays to pack its filters.
@@ -64,9 +64,7 @@ class Ensemble:
                 merges = self._merges(images, outputs, structure)
             for merge, output in zip(merges, outputs, strict=True):
                 if isinstance(merge, _Merge):
-                    # The gradient of a slice would be as large as all the views together.
-                    for view, own in zip(views, output.unflatten(0, (len(views), count)).unbind(), strict=True):
-                        merge.add(view, own, tracer)
+                    merge.add(views, output, tracer)
             del outputs, batch  # Or they would stay alive through the next view.
         return tree_unflatten([leaf.result() if isinstance(leaf, _Merge) else leaf for leaf in merges], structure)
 
@@ -102,7 +100,8 @@ class Ensemble:
 
         if is_traced() or torch.is_grad_enabled() or not images.is_cpu or not self.may_split(images, owner):
             return run(images, args, kwargs)
-        return _in_chunks(functools.partial(run, filters=PackedFilters()), images, args, kwargs)
+        most = max(1, _MOST_STACKED_PIXELS // math.prod(size_of(images)))
+        return in_chunks(functools.partial(run, filters=PackedFilters()), most, images, args, kwargs)
 
     def _batches(self, images: Tensor, is_split: bool) -> Iterator[tuple[list[View], Tensor]]:
         if is_split:
@@ -132,65 +131,6 @@ class Ensemble:
         )
 
 
-def _in_chunks(run: Callable[[Tensor, Any, Any], Any], images: Tensor, args: Any, kwargs: Any) -> Any:
-    """A few images at a time: on a CPU, large maps leave the cache and fault in fresh pages."""
-    count = len(images)
-    step = even_step(count, max(1, _MOST_STACKED_PIXELS // math.prod(size_of(images))))
-    if count <= step:
-        return run(images, args, kwargs)
-
-    def for_all_images(part: Tensor) -> Tensor:
-        layout = torch.contiguous_format if part.is_contiguous() else torch.channels_last
-        return torch.empty(count, *part.shape[1:], dtype=part.dtype, device=part.device, memory_format=layout)
-
-    merged: list[Any] = []
-    for start in range(0, count, step):
-        rows = slice(start, start + step)
-        outputs, structure = tree_flatten(run(images[rows], *for_rows((args, kwargs), rows, count)))
-        merged = merged or tree_map_only(Tensor, for_all_images, outputs)
-        for whole, part in zip(merged, outputs, strict=True):
-            if isinstance(whole, Tensor):
-                whole[rows] = part
-    return tree_unflatten(merged, structure)
-
-
-def for_rows(arguments: Any, rows: slice | Tensor, count: int) -> Any:
-    """Cut down the arguments that have a value for each of `count` images."""
-    return tree_map_only(Tensor, lambda each: each[rows] if each.ndim and len(each) == count else each, arguments)
-
-
-def by_shape(batches: Sequence[Tensor]) -> list[list[int]]:
-    """The indices of batches that can be stacked. Traced sizes can be compared but not hashed."""
-    groups: list[list[int]] = []
-    for index, batch in enumerate(batches):
-        for group in groups:
-            if batches[group[0]].shape[1:] == batch.shape[1:]:
-                group.append(index)
-                break
-        else:
-            groups.append([index])
-    return groups
-
-
-def check_one_map(owner: nn.Module, args: Any, kwargs: Any) -> None:
-    if any(isinstance(leaf, Tensor) and leaf.ndim == 4 for leaf in tree_flatten((args, kwargs))[0]):
-        raise ValueError(
-            f"{type(owner).__name__} was given a second map or image, which would not turn with the "
-            "first. Convert a module that takes one."
-        )
-
-
-def call_on_views(method: Callable[..., Any], batch: Tensor, images: Tensor, args: Any, kwargs: Any) -> Any:
-    """Call a method on stacked views, repeating other arguments that have a value for each image."""
-
-    def repeat(tensor: Tensor) -> Tensor:
-        is_per_image = tensor.ndim > 0 and tensor.shape[0] == images.shape[0] > 0
-        return torch.cat([tensor] * (batch.shape[0] // images.shape[0])) if is_per_image else tensor
-
-    args, kwargs = tree_map_only(Tensor, repeat, (args, kwargs))
-    return method(batch, *args, **kwargs)
-
-
 def _check_output(output: Tensor, batch: Tensor, layout: Layout) -> None:
     is_tokens = output.ndim == 3 and layout.prefix_tokens is not None
     if not (output.ndim in (1, 2, 4) or is_tokens) or output.shape[0] != batch.shape[0]:
@@ -209,7 +149,12 @@ class _Merge:
         self.parts: list[Maximum | Mean] = []
         self.target: Grid | None = None
 
-    def add(self, view: View, output: Tensor, tracer: GridTracer) -> None:
+    def add(self, views: list[View], stacked: Tensor, tracer: GridTracer) -> None:
+        # The gradient of a slice would be as large as all the views together.
+        for view, output in zip(views, stacked.unflatten(0, (len(views), self.images.shape[0])).unbind(), strict=True):
+            self._add(view, output, tracer)
+
+    def _add(self, view: View, output: Tensor, tracer: GridTracer) -> None:
         parts = self.layout.split(output, tracer)
         if not self.parts:  # The first view is the identity.
             vectors = self.directions.vectors if self.directions else ()

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_unflatten
 
+from anyangle._ensemble.batches import by_shape
 from anyangle._ensemble.directions import Directions, for_each_output
 from anyangle._ensemble.grids import GridTracer, centred, size_of
-from anyangle._ensemble.merge import Ensemble, by_shape
+from anyangle._ensemble.merge import Ensemble
 from anyangle._ensemble.views import View
 from anyangle._ensemble.warp import apply_view, reverse_view
 from anyangle._tensors import at_least_float32, in_layout_of

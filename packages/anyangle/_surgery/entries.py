@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from anyangle._checks import check_images
-from anyangle._ensemble.merge import Ensemble, call_on_views
+from anyangle._ensemble.batches import call_on_views
+from anyangle._ensemble.merge import Ensemble
 from anyangle._grafts import Graft, host_class
 from anyangle._surgery.cut import Cut, Recorder, Tape, play
 from anyangle._surgery.plan import Edit

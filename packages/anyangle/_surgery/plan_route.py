@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from anyangle import _hosts
 from anyangle._checks import check_images
+from anyangle._ensemble.batches import check_one_map, for_rows
 from anyangle._ensemble.layer import build_ensemble
-from anyangle._ensemble.merge import Ensemble, check_one_map, for_rows
+from anyangle._ensemble.merge import Ensemble
 from anyangle._recipes import Route
 from anyangle._route.running import TIE, Run, near_best
 from anyangle._surgery import backbone
