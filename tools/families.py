@@ -5,6 +5,7 @@
 
 import argparse
 import collections
+import contextlib
 import copy
 import re
 import sys
@@ -18,6 +19,7 @@ import torch
 from benchmarks.tables import read_table, write_table
 from timm.models._hub import save_for_hf
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import anyangle_timm  # noqa: F401
@@ -32,6 +34,15 @@ TOLERANCE = 1e-4
 
 class Unsupported(Exception):
     """The plain model cannot do this either."""
+
+
+class WithoutInitialising(TorchFunctionMode):
+    """For models that are loaded next. Drawing their weights is slow."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").endswith(("uniform_", "normal_", "erfinv_")):
+            return (args[0] if args else kwargs["tensor"]).detach().zero_()
+        return func(*args, **(kwargs or {}))
 
 
 def families() -> dict[str, list[str]]:
@@ -96,8 +107,10 @@ class Member:
     def __init__(self, name: str) -> None:
         self.name, self.options = name, {}
         whole = skeleton(name)
-        if parameter_count(whole) > MOST_PARAMETERS and isinstance(getattr(whole, "blocks", None), nn.Module):
-            self.options["depth"] = 3
+        if parameter_count(whole) > MOST_PARAMETERS:
+            with contextlib.suppress(TypeError):
+                is_smaller = parameter_count(skeleton(name, depth=3)) < parameter_count(whole)
+                self.options = {"depth": 3} if is_smaller else {}
         self.images = self._smallest_input(whole.pretrained_cfg["input_size"][1], _stride(whole))
         self.plain = enliven(self.create(""), self.images)
 
@@ -121,9 +134,10 @@ class Member:
     def create(self, suffix: str, **options: Any) -> nn.Module:
         return timm.create_model(self.name + suffix, **self.options, **options).eval()
 
-    def loaded(self, suffix: str) -> nn.Module:
-        model = self.create(suffix)
-        model.load_state_dict(self.plain.state_dict())
+    def loaded(self, suffix: str, plain: nn.Module | None = None, **options: Any) -> nn.Module:
+        with WithoutInitialising():
+            model = self.create(suffix, **options)
+        model.load_state_dict((plain or self.plain).state_dict())
         return model
 
     @torch.no_grad()
@@ -146,8 +160,7 @@ class Member:
             plain(self.images[:1])
         except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
             raise Unsupported from error
-        model, images = self.create("_fme", features_only=True), self.images[:1]
-        model.load_state_dict(plain.state_dict())
+        model, images = self.loaded("_fme", plain, features_only=True), self.images[:1]
         maps = model(images)
         assert [each.shape for each in maps] == [each.shape for each in plain(images)]
         axes = (1, 2) if getattr(plain, "output_fmt", None) == "NHWC" else (2, 3)
@@ -178,7 +191,8 @@ class Member:
         assert reached(model) == reached(copy.deepcopy(self.plain))
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
             save_for_hf(model, folder, model_args=self.options, safe_serialization=True)
-            reopened = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+            with WithoutInitialising():
+                reopened = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
             assert_same(reopened(self.images[:1]), model.eval()(self.images[:1]))
 
     def check_pooling(self) -> None:
@@ -254,7 +268,7 @@ def main() -> None:
         cells = row(family, smallest(names))
         rows[family] = list(cells.values())
         print(" | ".join(rows[family]), flush=True)
-    write_table(PAGE, "families", [list(cells), *sorted(rows.values())])
+        write_table(PAGE, "families", [list(cells), *sorted(rows.values())])
     sys.exit(any("**failed**" in cell for cells in rows.values() for cell in cells))
 
 

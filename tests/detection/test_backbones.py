@@ -300,3 +300,8 @@ def test_the_core_converts_a_whole_fpn_and_points_on_from_a_detector():
     assert plain(images)["p3"].shape == unaligned(images)["p3"].shape
     with pytest.raises(ValueError, match=r"'backbone.bottom_up'.*convert_detector"):
         convert_model(detector(options={FME_ON: False}), FME(), FRPC())
+
+
+def test_directions_are_refused_for_a_backbones_features():
+    with pytest.raises(ValueError, match="only the backbone's features"):
+        convert_detector(copy.deepcopy(RESNET), FME(directions={"vectors": [(0, 1)]}))
