@@ -12,7 +12,7 @@ from typer import Option
 from anyangle_cli._errors import CommandError, printable
 from anyangle_cli._training.settings import Precision, Settings, Transform
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _LARGEST_SIZE = 4096
 

@@ -2,7 +2,7 @@
 
 import difflib
 import json
-import tempfile
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -80,11 +80,14 @@ def save_model(model: Any, out: Path) -> None:
     model.cpu().to(memory_format=torch.contiguous_format)
     labels = {key: model.pretrained_cfg.get(key) for key in ("label_names", "label_descriptions")}
     arguments = {key: value for key, value in model.arguments_to_save.items() if key != "num_classes"}
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".saving-") as staging:
-        save_for_hf(model, staging, labels, arguments, safe_serialization=True)
+    staging = out / ".saving"  # One name, so that the next run clears what a kill leaves.
+    try:
+        with explained(f"Cannot save the model in {out}"):
+            save_for_hf(model, str(staging), labels, arguments, safe_serialization=True)
         # Without its config the folder is no model, so an old config never meets the new weights.
         (out / _CONFIG).unlink(missing_ok=True)
         for name in (_WEIGHTS, _CONFIG):
             with replacing(out / name) as partial:
-                Path(staging, name).replace(partial)
+                (staging / name).replace(partial)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

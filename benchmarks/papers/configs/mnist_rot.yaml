@@ -34,23 +34,45 @@ protocols:
         augmentation: {jitter: 0.12}
         stages:
           plain:
-            training: {epochs: 20, batch_size: 128, optimiser: muon, lr: 0.01, weight_decay: 0.05}
+            training: &muon {epochs: 20, batch_size: 128, optimiser: muon, lr: 0.01, weight_decay: 0.05}
             test: *means
           ensemble:
             fme: {reduce: max}
             training: {epochs: 4, batch_size: 64, optimiser: muon, lr: 0.002, weight_decay: 0.05}
             test: {reduce: max, views: [c4, c8, c16]}
       polar:
-        network: {model_name: polar_net, stages: [[32], [48, 48], [96, 96]], hidden: 192, drop_rate: 0.1}
+        network: &polar {model_name: polar_net, stages: [[32], [48, 48], [96, 96]], hidden: 192, drop_rate: 0.1}
         augmentation: {jitter: 0.15, stretch: true}
         stages:
           plain:
-            training: {epochs: 20, batch_size: 128, optimiser: muon, lr: 0.01, weight_decay: 0.05}
+            training: *muon
             test: {reduce: mean, views: [c4, c12]}
       elastic:
-        network: &polar {model_name: polar_net, stages: [[32], [48, 48], [96, 96]], hidden: 192, drop_rate: 0.1}
-        augmentation: &elastic {jitter: 0.15, stretch: true, elastic: 1.0}
+        network: *polar
+        augmentation: {jitter: 0.15, stretch: true, elastic: 1.0}
         stages:
           plain:
-            training: {epochs: 20, batch_size: 128, optimiser: muon, lr: 0.01, weight_decay: 0.05}
+            training: *muon
             test: {reduce: mean, views: [c4, c12]}
+      mildly_elastic:
+        network: *polar
+        augmentation: &chosen {jitter: 0.15, stretch: true, elastic: 0.4}
+        stages:
+          plain:
+            training: *muon
+            test: {reduce: mean, views: [c4, c12]}
+  reduced: &reduced
+    precision: bf16
+    digits: *digits
+    candidates:
+      mildly_elastic:
+        network: *polar
+        augmentation: *chosen
+        stages:
+          plain:
+            training: {<<: *muon, epochs: 40}
+            test: {reduce: mean, views: [c12]}
+  # A control, in which the place of a digit says nothing of its angle.
+  centred:
+    <<: *reduced
+    centred: true
