@@ -33,10 +33,14 @@ def small_resnet18(
 
 @register_model
 def small_mobilenetv2(num_classes: int, width: float = 1.0, stem_stride: int = 1, **_: object) -> nn.Module:
-    """No stride in the second stage, and a last layer that narrows with the rest."""
+    """No stride in the second stage."""
     model = timm.models.efficientnet._gen_mobilenet_v2("mobilenetv2_100", width, num_classes=num_classes)
     model.conv_stem.stride = (stem_stride, stem_stride)
     model.blocks[1][0].conv_dw.stride = (1, 1)
+    # timm scales the classifier by its outputs, which for ten classes diverges at the paper's rate.
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.reset_parameters()
     return model
 
 
