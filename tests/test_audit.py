@@ -88,7 +88,7 @@ def test_the_control_loses_what_the_turn_loses(tilt):
     )
 
 
-@pytest.mark.parametrize("size", [(64, 64), (40, 56), (330, 330)])
+@pytest.mark.parametrize("size", [(64, 64), (40, 56), (320, 320)])
 @pytest.mark.parametrize(
     ("recipe", "layer"),
     [

@@ -99,6 +99,19 @@ def test_mixed_precision_from_random_weights():
     assert history("mixed")[0]["train"]["loss"] == pytest.approx(history("full")[0]["train"]["loss"], rel=0.05)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "shape"),
+    [
+        ("test_resnet --size 32 --model-option in_chans=1", (1, 32, 32)),
+        ("test_vit --model-option img_size=48 --model-option dynamic_img_size=false", (3, 48, 48)),
+    ],
+)
+def test_the_result_remembers_its_input(arguments, shape):
+    succeeds("train", *arguments.split(), "--data", "data", "--out", "out", "--epochs", 2, "--no-pretrained")
+    assert tuple(reopened("out").pretrained_cfg["input_size"]) == shape
+    succeeds("audit", "out", "--data", "data", "--out", "out", "--angles", 4, "--most", 1)
+
+
 class Killed(BaseException):
     pass
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 import shutil
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import timm
 import torch
 from timm.data import resolve_model_data_config
+from timm.layers import to_2tuple
 from timm.models import is_model, list_models
 from timm.models._hub import save_for_hf
 from torch import nn
@@ -35,10 +37,20 @@ def open_model(
         # Older releases of timm save only the arguments that they are handed.
         saved = json.loads((folder / _CONFIG).read_bytes()) if (folder := folder_of(name)) else {}
     model.arguments_to_save = {**(saved.get("model_args") or {}), **(options or {})}
-    if size is not None:
-        sizes = {"input_size": (data_config(model)["input_size"][0], size, size), "test_input_size": None}
-        model.pretrained_cfg = {**model.pretrained_cfg, **sizes}
+    _describe_input(model, size)
     return model
+
+
+def _describe_input(model: Any, size: int | None) -> None:
+    """timm's config keeps the pretrained input, whatever `in_chans` and `img_size` the model was built with."""
+    config, arguments = data_config(model), model.arguments_to_save
+    channels, side = arguments.get("in_chans", config["input_size"][0]), size or arguments.get("img_size")
+    cfg = model.pretrained_cfg = {**model.pretrained_cfg, "input_size": (channels, *config["input_size"][1:])}
+    if side:
+        cfg.update(input_size=(channels, *to_2tuple(side)), test_input_size=None)
+    for key in ("mean", "std"):
+        if len(config[key]) != channels:
+            cfg[key] = (statistics.fmean(config[key]),) * channels
 
 
 def folder_of(name: str) -> Path | None:
