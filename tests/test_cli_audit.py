@@ -222,6 +222,7 @@ def finding(name, upright, quarters, between, control=None, flops=1.0, error=0.0
     ("findings", "said", "unsaid"),
     [
         ([finding("a", 0.9, 0.5, 0.4)], ["loses 40.0 points at quarter", "convert a", "train a"], ["use a", "Blank"]),
+        ([finding("a", 0.9, 0.88, 0.85, error=0.05)], ["needs no change"], ["train", "convert"]),
         ([finding("a", 0.9, 0.9, 0.5)], ["loses 20.0 points to turning", "train a"], ["convert"]),
         ([finding("a", 0.9, 0.9, 0.8, control=0.8)], ["needs no change", "cost it 5.0 points"], ["train", "convert"]),
         (

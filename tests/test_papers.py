@@ -88,7 +88,7 @@ def test_the_ensemble_experiments(run, folders, tmp_path, name, changes, paper):
 
 def test_zeiler_fergus(run, folders, tmp_path):
     printed = run("zfnet", shortened("zfnet", variants=["zfnet_ps", "zfnet_psrf"]), folders, 0)
-    assert f"| `zfnet_psrf` | 35.97 | {100 - 100 * top1(tmp_path / 'out/seed0/zfnet_psrf.json'):.1f} |" in printed
+    assert f"| `zfnet_psrf` | 1 | 35.97 | {100 - 100 * top1(tmp_path / 'out/seed0/zfnet_psrf.json'):.1f} |" in printed
     assert len(json.loads((tmp_path / "out/seed0/zfnet_ps.audit.json").read_text())["accuracy"]["turned"]) == 64
     assert (tmp_path / "out/zfnet.png").exists()
 

@@ -62,13 +62,13 @@ def report(protocol: Mapping[str, Any], out: Path, paper: Mapping[str, Sequence[
     rows = []
     for variant in protocol["variants"]:
         tests, audits, histories = (read(out, f"*/{variant}{kind}") for kind in ("", ".audit", ".history"))
-        rows.append([f"`{variant}`"])
+        rows.append([f"`{variant}`", str(len(tests))])
         for column, key in enumerate(("top1", "top5")):
             rows[-1] += [paper_figure(paper, variant, column), spread([1 - test[key] for test in tests])]
         rows[-1].append(spread([audit["accuracy"]["mean"] for audit in audits]))
         rows[-1].append(f"{np.mean([history[-1]['cpu_seconds'] / len(history) for history in histories]):.0f}")
     errors = [f"top-{k} error, {whose}" for k in (1, 5) for whose in ("paper", "ours")]
-    print_table(["%", *errors, "accuracy over 64 angles", "core-seconds an epoch"], rows)
+    print_table(["%", "seeds", *errors, "accuracy over 64 angles", "core-seconds an epoch"], rows)
     _plot(protocol["variants"], out).savefig(out / "zfnet.png", dpi=90)
 
 

@@ -21,6 +21,11 @@ def recommend(findings: Sequence[Finding]) -> list[str]:
     return advice
 
 
+def _least_difference(*findings: Finding) -> float:
+    """That is worth acting on: a point, or the sampling error if that is more."""
+    return max(_NEGLIGIBLE, math.hypot(*(finding.audit.score.standard_error for finding in findings)))
+
+
 def _choose(findings: Sequence[Finding]) -> tuple[Finding, list[str]]:
     """The cheapest of those that the sample cannot tell from the best."""
     ranked = sorted(findings, key=lambda finding: -finding.audit.score.mean)
@@ -29,8 +34,7 @@ def _choose(findings: Sequence[Finding]) -> tuple[Finding, list[str]]:
         return best, []
 
     def is_level(finding: Finding) -> bool:
-        ours, top = finding.audit.score, best.audit.score
-        return top.mean - ours.mean <= max(_NEGLIGIBLE, math.hypot(ours.standard_error, top.standard_error))
+        return best.audit.score.mean - finding.audit.score.mean <= _least_difference(best, finding)
 
     choice = min(filter(is_level, ranked), key=lambda finding: finding.audit.cost.flops)
     rival = next(finding for finding in ranked if finding is not choice)
@@ -42,7 +46,7 @@ def _choose(findings: Sequence[Finding]) -> tuple[Finding, list[str]]:
         f"{theirs.score.mean:.1%} of {rival.name}, for {cost:.2g}× the arithmetic."
     ]
     upright = max(ranked, key=lambda finding: finding.audit.score.upright)
-    if (gain := upright.audit.score.upright - ours.score.upright) > _NEGLIGIBLE:
+    if (gain := upright.audit.score.upright - ours.score.upright) > _least_difference(choice, upright):
         advice.append(f"If your images are always upright, {upright.name} is {100 * gain:.1f} points more accurate.")
     return choice, advice
 
@@ -52,20 +56,20 @@ def _next_steps(finding: Finding) -> list[str]:
     at_quarters = 0.0 if finding.audit.is_invariant else score.upright - score.quarter_turns
     # An ensemble over the quarter turns would mend their loss, and leave about this much.
     between = score.turning_loss - max(0.0, at_quarters) * 3 / 4
-    advice = []
-    if at_quarters > _NEGLIGIBLE:
+    advice, least = [], _least_difference(finding)
+    if at_quarters > least:
         advice.append(
             f"{name} loses {100 * at_quarters:.1f} points at quarter turns. To make it exact there: "
             f"anyangle convert {shlex.quote(name)} --out FOLDER"
         )
-    if between > _NEGLIGIBLE:
+    if between > least:
         advice.append(
             f"{name} loses {100 * score.turning_loss:.1f} points to turning, over all angles. Between the quarter "
             f"turns, train it on turned images: anyangle train {shlex.quote(name)} --data IMAGES --out FOLDER"
         )
     if not advice:
-        advice.append(f"Turning costs {name} next to nothing on these images, so it needs no change.")
-    if score.resampling_loss > _NEGLIGIBLE:
+        advice.append(f"Turning costs {name} too little to show on these images, so it needs no change.")
+    if score.resampling_loss > least:
         advice.append(
             f"Blank corners and interpolation cost it {100 * score.resampling_loss:.1f} points in this test. "
             "Photos that were taken at an angle have neither."
