@@ -15,6 +15,7 @@ TABLES = {
     "memory": "resources.memory",
     "scaling": "resources.scaling",
     "setup": "resources.setup",
+    "command": "command.table",
     "compiled-layers": "layers.compiled",
     "compiled-models": "models.compiled",
 }
