@@ -15,7 +15,8 @@ def tests(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
-    session.run("pytest", *session.posargs)
+    # Small tensors gain little from threads, so each core gets a process instead.
+    session.run("pytest", "-n", "auto", "--maxprocesses=4", *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session(

@@ -7,7 +7,6 @@ import timm
 import torch
 from timm.layers import AttentionPool2d
 from timm.utils import reparameterize_model
-from tools import families
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.testing import assert_close
@@ -16,6 +15,7 @@ import reference
 from anyangle import FME, FRPC, RPC, FRPCConv2d, Route, convert_model, restore_model, revert_model
 from reference import turn
 from support import lively, turn_error, unchanged
+from tools import families
 
 KINDS = {
     "convolutional": "test_resnet",

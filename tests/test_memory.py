@@ -6,7 +6,6 @@ import pickle
 import pytest
 import timm
 import torch
-from benchmarks.speed.measure import Bench, inference
 from torch import nn
 from torch.testing import assert_close
 
@@ -14,6 +13,7 @@ import reference
 from anyangle import FME, FRPCConv2d, convert_model, revert_model
 from anyangle._conv.parts import Layer
 from anyangle._ensemble import merge
+from benchmarks.speed.measure import Bench, inference
 from support import gradients, small_resnet
 
 

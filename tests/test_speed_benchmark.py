@@ -1,6 +1,7 @@
 """The speed benchmark's parts, on tiny inputs. Nothing here asserts a time."""
 
 import torch
+
 from benchmarks.speed import layers, paths
 from benchmarks.speed.measure import Bench
 from benchmarks.tables import ratio, read_table, write_table

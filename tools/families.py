@@ -16,7 +16,6 @@ from typing import Any
 
 import timm
 import torch
-from benchmarks.tables import read_table, write_table
 from timm.models._hub import save_for_hf
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -24,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 import anyangle_timm  # noqa: F401
 from anyangle import FME, FRPC, convert_model
+from benchmarks.tables import read_table, write_table
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 SMALL_SIDES = (96, 128)

@@ -5,6 +5,7 @@ import importlib
 from pathlib import Path
 
 import torch
+
 from benchmarks.speed.measure import Bench
 from benchmarks.tables import write_table
 

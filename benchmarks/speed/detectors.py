@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 import torch
-from benchmarks.speed.measure import Bench, inference, training_step
-from benchmarks.tables import Row, ratio
 from detectron2.config import get_cfg
 from detectron2.modeling import build_model
 
 from anyangle_detectron2 import add_anyangle_config, config_file
+from benchmarks.speed.measure import Bench, inference, training_step
+from benchmarks.tables import Row, ratio
 
 RESNET = ["MODEL.BACKBONE.NAME", "build_anyangle_resnet_fpn_backbone", "MODEL.ANYANGLE.TIMM.NAME", ""]
 BACKBONES = {

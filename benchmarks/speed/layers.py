@@ -8,14 +8,14 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from benchmarks.speed.measure import Bench, Work, inference, operations
-from benchmarks.tables import Row, ratio
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from anyangle import FRPCConv2d
 from anyangle._conv.symmetries import ROTATE
 from anyangle._onednn import Filters
+from benchmarks.speed.measure import Bench, Work, inference, operations
+from benchmarks.tables import Row, ratio
 
 Layer = Callable[[Tensor], Tensor]
 

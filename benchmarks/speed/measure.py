@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
-from benchmarks.timing import median_milliseconds
 from torch import Tensor, nn
+
+from benchmarks.timing import median_milliseconds
 
 Work = Callable[[], object]
 

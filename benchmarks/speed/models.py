@@ -10,12 +10,12 @@ from unittest import mock
 import timm
 import torch
 import ttach
-from benchmarks.speed.measure import Bench, inference, operations, training_step
-from benchmarks.tables import Row, ratio
 from torch import nn
 
 import anyangle_timm  # noqa: F401
 from anyangle import FME, SDropout, convert_model
+from benchmarks.speed.measure import Bench, inference, operations, training_step
+from benchmarks.tables import Row, ratio
 
 SIDE = 224
 TRAINING_BATCH = 16

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from unittest import mock
 
 import torch
-from benchmarks.speed.measure import Bench
-from benchmarks.tables import Row, ratio
 
 from anyangle import FRPCConv2d
 from anyangle._conv import functional
 from anyangle._conv.dft import DftConv
 from anyangle._conv.stacked import StackedConv
 from anyangle._conv.symmetries import FLIP_LEFT_RIGHT, ROTATE, Symmetry
+from benchmarks.speed.measure import Bench
+from benchmarks.tables import Row, ratio
 
 # Channels and filters in a group, groups, kernel size, and the side of the map.
 SHAPES = [

@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator
 
 import timm
-from benchmarks.speed.measure import Bench, inference, training_step
-from benchmarks.tables import Row, ratio
 
 import anyangle_timm  # noqa: F401
 from anyangle import FME, FRPC, FRPCConv2d, convert_model
+from benchmarks.speed.measure import Bench, inference, training_step
+from benchmarks.tables import Row, ratio
 
 NETWORKS = ("resnet18", "resnet50")
 
