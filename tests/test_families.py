@@ -128,16 +128,14 @@ def test_refusals(name, options, recipe, message):
 @torch.no_grad()
 def test_reparameterising_keeps_the_outputs_or_refuses(name):
     images = torch.randn(2, 3, 64, 64)
-    plain = families.enliven(timm.create_model(name), images).double()
+    plain = families.enliven(timm.create_model(name), images)
     for recipe in (FME(), Route(by="confidence")):
         model = convert_model(copy.deepcopy(plain), recipe)
-        assert_close(reparameterize_model(model)(images.double()), model(images.double()), atol=1e-4, rtol=1e-4)
+        assert_close(reparameterize_model(model)(images), model(images), atol=1e-4, rtol=1e-4)
     model = convert_model(plain, RPC())
     with pytest.raises(RuntimeError, match="Reparameterise the model first"):
         reparameterize_model(model)
-    assert_close(
-        reparameterize_model(revert_model(model))(images.double()), model(images.double()), atol=1e-4, rtol=1e-4
-    )
+    assert_close(reparameterize_model(revert_model(model))(images), model(images), atol=1e-4, rtol=1e-4)
 
 
 def test_a_layer_with_two_names_is_restored():
