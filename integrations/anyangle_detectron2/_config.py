@@ -26,7 +26,8 @@ _HEAD_KEYS = {
 def _defaults() -> CfgNode:
     node = CfgNode()
     for key, kind in _RECIPE_KEYS.items():
-        options = {name.upper(): _UNSET.get(name, value) for name, value in vars(kind()).items()}
+        defaults = kind().to_dict()
+        options = {name.upper(): _UNSET.get(name, value) for name, value in defaults.items() if name != "recipe"}
         node[key] = CfgNode({"ENABLED": False, **options})
     node.SPLIT_DROPOUT = 0.0
     node.WRAPPER = CfgNode(

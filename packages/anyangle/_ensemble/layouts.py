@@ -15,6 +15,8 @@ class Layout(NamedTuple):
     """Whether maps are (batch, height, width, channels)."""
     prefix_tokens: int | None = None
     """If (batch, tokens, channels) are a grid's cells row by row: how many without a place may come first."""
+    expects_tokens: bool = False
+    """Whether to watch the convolutions for the tokens' grid, which is surer than the image's proportions."""
 
     def split(self, output: Tensor, tracer: GridTracer) -> list[Tensor]:
         if output.ndim != 3:

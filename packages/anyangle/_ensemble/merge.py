@@ -82,7 +82,7 @@ class Ensemble:
     def trace(self, network: Callable[[Tensor], Any], batch: Tensor) -> tuple[list[Any], TreeSpec, GridTracer]:
         """The network's outputs as a flat list, their nesting, and the grids of their maps."""
         tracer = GridTracer(size_of(batch))
-        with tracer if self.align != "none" or self.layout.prefix_tokens is not None else contextlib.nullcontext():
+        with tracer if self.align != "none" or self.layout.expects_tokens else contextlib.nullcontext():
             outputs, structure = tree_flatten(network(batch))
         tracer.padded = []
         for output in outputs:

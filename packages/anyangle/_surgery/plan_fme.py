@@ -59,7 +59,7 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
     if recipe.layers or recipe.through:
         _check_channels_first(model)
     else:
-        ensemble = replace(ensemble, layout=Layout(_hosts.is_channels_last(model), _hosts.prefix_tokens(model)))
+        ensemble = replace(ensemble, layout=_layout(modules))
     if is_detection and ensemble.align == "host":
         ensemble = replace(ensemble, lattice=_lattice(model))
     detail = f"{len(ensemble.views)} views ({views}), {ensemble.reduce}, align={ensemble.align}"
@@ -99,6 +99,13 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
         else:
             entries = {"forward": UpTo(ensemble, cut, returns_maps=is_extractor)}
     return Plan(recipe, entry_edits("", model, entries), [(place, detail)], promise)
+
+
+def _layout(modules: Modules) -> Layout:
+    model = modules[""]
+    prefix = _hosts.prefix_tokens(model)
+    expects_tokens = prefix is not None and (hasattr(model, "num_prefix_tokens") or final_pool(modules) is None)
+    return Layout(_hosts.is_channels_last(model), prefix, expects_tokens)
 
 
 def _lattice(network: Any) -> Lattice:
