@@ -110,8 +110,8 @@ def _check_signs(old: Tensor, new: Tensor, kinds: Tensor) -> None:
     """torch's `fuse_conv_bn_eval` scales each filter, and a negative scale would turn a maximum into a minimum."""
     if old.shape != new.shape or old.device != new.device or not has_plain_values(new) or old.is_meta:
         return
-    cosines = F.cosine_similarity(old.flatten(1).double(), new.flatten(1).double(), eps=1e-30)
-    if ((cosines < -0.99999) & (kinds > 0)).any():
+    cosines = F.cosine_similarity(old.flatten(1).float(), new.flatten(1).float(), eps=1e-18)
+    if ((cosines < -0.9999) & (kinds > 0)).any():
         raise RuntimeError(
             "The new weight negates pooled filters, as fusing a BatchNorm with negative scales does. "
             "That would change the outputs: leave this layer and its norm unfused."
