@@ -5,12 +5,14 @@ import sys
 import numpy as np
 import pytest
 import skimage.data
+import tifffile
 import timm
 from PIL import Image
 from typer.testing import CliRunner
 
 from anyangle_cli import _demo, _images
 from anyangle_cli._app import app
+from anyangle_cli._errors import CommandError
 from anyangle_cli._images import read_image
 
 
@@ -94,12 +96,27 @@ def test_a_failed_download_gives_one_line(demo, monkeypatch):
 
 
 GREY = np.arange(240, dtype=np.uint8).reshape(12, 20)
+DEEP = GREY.astype(np.uint16) * 257
 
 
-def turned_with_exif(path):
+def turned_with_exif(path, pixels=GREY):
     exif = Image.Exif()
     exif[0x0112] = 6  # A viewer turns it clockwise.
-    Image.fromarray(np.rot90(GREY)).save(path, exif=exif)
+    Image.fromarray(np.rot90(pixels)).save(path, exif=exif)
+
+
+def in_twelve_bits(path):
+    bits = np.unpackbits(np.round(GREY / 255 * 4095).astype(">u2").view(np.uint8)).reshape(12, 20, 16)
+    tifffile.imwrite(path, np.packbits(bits[..., 4:]).reshape(12, 30), metadata=None)
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        tiff.pages[0].tags["ImageWidth"].overwrite(20)
+        tiff.pages[0].tags["BitsPerSample"].overwrite(12)
+
+
+def with_second_page(path, page, **options):
+    with tifffile.TiffWriter(path) as tiff:
+        tiff.write(GREY)
+        tiff.write(page, **options)
 
 
 @pytest.mark.parametrize(
@@ -109,8 +126,14 @@ def turned_with_exif(path):
         ("palette.gif", Image.fromarray(GREY).convert("P").save),
         ("alpha.png", Image.fromarray(GREY).convert("RGBA").save),
         ("print.tif", Image.fromarray(GREY).convert("CMYK").save),
-        ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257).save),
-        ("deep.tif", Image.fromarray((GREY.astype(np.uint16) * 257).astype(">u2")).save),
+        ("deep.png", Image.fromarray(DEEP).save),
+        ("deep.tif", Image.fromarray(DEEP.astype(">u2")).save),
+        ("white_is_zero.tif", lambda path: tifffile.imwrite(path, ~DEEP, photometric="miniswhite")),
+        ("twelve_bits.tif", in_twelve_bits),
+        ("pyramid.tif", lambda path: with_second_page(path, GREY[::2, ::2], subfiletype=1)),
+        ("masked.tif", lambda path: with_second_page(path, GREY > 0, subfiletype=4, photometric="mask")),
+        ("deep_phone.png", lambda path: turned_with_exif(path, DEEP)),
+        ("deep_phone.tif", lambda path: turned_with_exif(path, DEEP)),
         ("phone.png", turned_with_exif),
         ("phone.tif", turned_with_exif),
     ],
@@ -118,6 +141,12 @@ def turned_with_exif(path):
 def test_images_as_people_save_them(tmp_path, name, save):
     save(tmp_path / name)
     assert np.array_equal(read_image(tmp_path / name), np.stack([GREY] * 3, axis=2))
+
+
+def test_a_stack_is_not_taken_for_its_first_page(tmp_path):
+    with_second_page(tmp_path / "channels.tif", 255 - GREY)
+    with pytest.raises(CommandError, match=r"channels\.tif as an image: it is a stack"):
+        read_image(tmp_path / "channels.tif")
 
 
 def test_what_transparency_hides_stays_hidden(tmp_path):

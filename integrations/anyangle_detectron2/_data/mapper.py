@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from pycocotools import mask as rle
 
+from anyangle._pictures import in_8_bits
 from anyangle._tensors import Pair
 from anyangle_detectron2._geometry import move_rotated_boxes
 
@@ -106,13 +107,9 @@ def _rotated_instances(objects: list[Record], transform: Any, size: Pair) -> Ins
 def _read_image(path: str, image_format: str) -> NDArray[Any]:
     try:
         with PathManager.open(path, "rb") as file:
-            image = ImageOps.exif_transpose(Image.open(file))
-    except (OSError, Image.DecompressionBombError) as error:
+            image = ImageOps.exif_transpose(in_8_bits(Image.open(file)))
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"Cannot read {path} as an image: {error}") from error
-    if image.mode in ("I", "F"):
-        raise ValueError(f"The 32-bit values of {path} have no fixed range. Save it with 8 or 16 bits.")
-    if image.mode.startswith("I;16"):  # Detectron2's reader would clip it to 255.
-        image = image.convert("I").point(lambda value: value / 257 + 0.5)
     return utils.convert_PIL_to_numpy(image, image_format)
 
 
