@@ -20,6 +20,11 @@ def network(classes=4):
     return nn.Sequential(nn.Conv2d(2, 6, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(24, classes))
 
 
+def pooled_network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, 6, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 4))
+
+
 def reference_turn(images, degrees):
     """SciPy's, on the canvas of the nearest quarter turn."""
     quarters = int(np.ceil((degrees - 45) / 90))
@@ -31,8 +36,9 @@ def reference_turn(images, degrees):
 
 @settings(max_examples=20)
 @given(st.integers(1, 9), st.integers(1, 5), st.sampled_from([4, 8, 12]), st.integers(5, 10), st.integers(5, 10))
-def test_against_a_plain_loop(count, batch, angles, height, width):
-    model = network().double()
+@pytest.mark.parametrize("views", [None, "c2", "c4"])
+def test_against_a_plain_loop(views, count, batch, angles, height, width):
+    model = network().double() if views is None else convert_model(pooled_network().double(), FME(views))
     images, labels = 5 * torch.randn(count, 2, height, width).double(), torch.randint(4, (count,))
     found = audit(model, zip(images.split(batch), labels.split(batch), strict=True), angles, worst=3)
 
@@ -47,9 +53,11 @@ def test_against_a_plain_loop(count, batch, angles, height, width):
     if count > 1:
         assert found.accuracy.standard_error == pytest.approx(hits.mean(0).std().item() / count**0.5, abs=1e-7)
     probabilities = logits.softmax(2)[:, range(count), labels]
-    order = (probabilities.mean(0) - probabilities[0]).argsort()[:3]
-    assert [image.index for image in found.worst] == order.tolist()
-    assert found.worst[0].probabilities == pytest.approx(probabilities[:, order[0]].tolist(), abs=1e-5)
+    drops, worst = probabilities[0] - probabilities.mean(0), [image.index for image in found.worst]
+    assert len(set(worst)) == min(3, count)
+    if (views, angles) != ("c4", 4):  # There no image drops, and rounding orders them.
+        assert worst == drops.argsort(descending=True)[:3].tolist()
+    assert found.worst[0].probabilities == pytest.approx(probabilities[:, worst[0]].tolist(), abs=1e-5)
     curve = found.accuracy
     assert curve.turning_loss + curve.resampling_loss == pytest.approx(curve.upright - curve.mean)
 
@@ -109,6 +117,23 @@ def test_layers_that_keep_equivariance_are_passed_over():
     model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU(inplace=True), nn.AvgPool2d(2), network())
     assert audit(model, torch.randn(2, 2, 12, 12), 4).first_inequivariant_layer == "3.0"
     assert audit(model, torch.randn(2, 2, 13, 13), 4).first_inequivariant_layer == "2"
+
+
+@pytest.mark.parametrize(("views", "turned"), [("c2", 16), ("c4", 4 + 3)])
+def test_an_exact_model_runs_each_tilt_once(views, turned):
+    model, calls = convert_model(pooled_network(), FME(views)), []
+    model.register_forward_hook(lambda *_: calls.append(None))
+    audit(model, [torch.randn(3, 2, 8, 8)], 16)
+    counting_flops, controls, finding_the_layer = 1, 3, 2 * (views == "c2")
+    assert len(calls) == counting_flops + turned + controls + finding_the_layer
+
+
+def test_a_model_that_only_looks_exact_is_run_at_every_angle():
+    """It reads a direction from the image only if a corner is blank."""
+    model = Rule(lambda images: torch.where(images[:, 0, 0, 0] == 0, images[:, 0, 2, 4] - images[:, 0, 6, 4], 1.0))
+    found = audit(model, [torch.arange(1.0, 10).view(1, 1, 9, 1).expand(1, 1, 9, 9)], 8)
+    assert found.is_invariant
+    assert found.agreement.turned[1::2] == [0, 1, 1, 0]
 
 
 def test_the_cost():

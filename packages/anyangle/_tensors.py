@@ -28,8 +28,10 @@ def in_layout_of(tensor: Tensor, reference: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)
 
 
-def in_fast_layout(tensor: Tensor) -> Tensor:
+def in_fast_layout(tensor: Tensor, takes_any_layout: bool = True) -> Tensor:
     """Convolutions on a CPU are much faster channels-last."""
+    if not takes_any_layout:
+        return tensor.contiguous()
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.is_cpu else tensor
 
 

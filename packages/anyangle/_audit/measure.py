@@ -19,6 +19,7 @@ from anyangle._ensemble.views import MOST_VIEWS, View, turned
 from anyangle._ensemble.warp import apply_view
 from anyangle._hosts import takes_any_layout
 from anyangle._surgery.calibrate import in_eval_mode
+from anyangle._surgery.converted import Converted
 from anyangle._tensors import in_fast_layout
 
 _FLOAT32_TOLERANCE = 1e-3
@@ -35,6 +36,7 @@ def audit(model: nn.Module, batches: Iterable[Any], angles: int = 64, worst: int
 
     A turn blanks the image's corners, to zero, and blurs it. A control does the same to the upright image, so
     that this loss is told apart from that of turning. Memory does not grow with the number of images.
+    Where a conversion proves exact at the quarter turns, one pass serves the four angles that share a tilt.
 
     Args:
         model: Maps images to logits (batch, classes).
@@ -55,15 +57,15 @@ def audit(model: nn.Module, batches: Iterable[Any], angles: int = 64, worst: int
     if (first := next(checked, None)) is None:
         raise ValueError("audit got no images: batches is empty.")
     degrees = [Fraction(360 * step, angles) for step in range(angles)]
-    sweep = _Sweep(model, [turned(View(), False, angle) for angle in degrees], worst, has_labels=first[1] is not None)
+    views = [turned(View(), False, angle) for angle in degrees]
     with in_eval_mode(model):
         with FlopCounterMode(display=False) as counter:
             dtype = _checked_logits(model(first[0].clone()), first[0]).dtype
+        tolerance = max(_FLOAT32_TOLERANCE, 4 * torch.finfo(dtype).eps)
+        sweep = _Sweep(model, views, worst, tolerance, has_labels=first[1] is not None)
         for images, labels in itertools.chain([first], checked):
             sweep.add(images, labels)
-        tolerance = max(_FLOAT32_TOLERANCE, 4 * torch.finfo(dtype).eps)
-        is_invariant = sweep.largest_change <= tolerance * sweep.largest_spread
-        layer = None if is_invariant else first_inequivariant_layer(model, first[0], tolerance)
+        layer = None if sweep.is_invariant else first_inequivariant_layer(model, first[0], tolerance)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     return Audit(
         angles=[float(angle) for angle in degrees],
@@ -71,7 +73,7 @@ def audit(model: nn.Module, batches: Iterable[Any], angles: int = 64, worst: int
         accuracy=sweep.accuracy.curve() if sweep.accuracy else None,
         agreement=sweep.agreement.curve(),
         largest_change=sweep.largest_change,
-        is_invariant=is_invariant,
+        is_invariant=sweep.is_invariant,
         first_inequivariant_layer=layer,
         worst=sweep.worst,
         cost=Cost(parameters, counter.get_total_flops() / len(first[0]), sweep.seconds / sweep.passes),
@@ -99,13 +101,23 @@ class _Tally:
 
 
 class _Sweep:
-    def __init__(self, model: nn.Module, views: list[View], most_worst: int, has_labels: bool) -> None:
-        self.model, self.views, self.most_worst = model, views, most_worst
+    def __init__(
+        self, model: nn.Module, views: list[View], most_worst: int, tolerance: float, has_labels: bool
+    ) -> None:
+        self.model, self.views, self.most_worst, self.tolerance = model, views, most_worst, tolerance
+        # Another model may agree on upright images only, as one does that first sets them straight.
+        self.is_built_invariant = isinstance(model, Converted) and any(
+            plan.promise for plan in model._anyangle_plans.values()
+        )
         self.takes_any_layout = takes_any_layout(model)
         self.accuracy, self.agreement = _Tally(len(views)) if has_labels else None, _Tally(len(views))
         self.worst: list[WorstImage] = []
         self.images = self.passes = 0
         self.seconds = self.largest_change = self.largest_spread = 0.0
+
+    @property
+    def is_invariant(self) -> bool:
+        return self.largest_change <= self.tolerance * self.largest_spread
 
     def add(self, images: Tensor, labels: Any) -> None:
         if (labels is None) != (self.accuracy is None):
@@ -113,17 +125,24 @@ class _Sweep:
         upright = self._logits(images)
         self.largest_spread = max(self.largest_spread, (upright.amax(1) - upright.amin(1)).max().item())
         targets = upright.argmax(1) if labels is None else _checked_labels(labels, upright)
-        # Views a quarter turn apart lose the same pixels, and so share a control.
-        controls = {0.0: upright.argmax(1)}
-        answers, probabilities = [], []
-        for view in self.views:
-            logits = upright if view == View() else self._logits(apply_view(view, images))
-            if not view.tilt:
-                self.largest_change = max(self.largest_change, (logits - upright).abs().max().item())
-            elif view.tilt not in controls:
+
+        def reading(logits: Tensor) -> tuple[Tensor, Tensor]:
+            return logits.argmax(1), logits.softmax(1).gather(1, targets[:, None])[:, 0]
+
+        readings = {View(): reading(upright)}
+        for turns in (1, 2, 3):
+            logits = self._logits(apply_view(View(turns=turns), images))
+            self.largest_change = max(self.largest_change, (logits - upright).abs().max().item())
+            readings[View(turns=turns)] = reading(logits)
+        # Views a quarter turn apart lose the same pixels, and so share a control. An exact model answers them alike.
+        controls, shares_answers = {0.0: upright.argmax(1)}, self.is_built_invariant and self.is_invariant
+        run_views = [View(tilt=view.tilt) if view.tilt and shares_answers else view for view in self.views]
+        for view in run_views:
+            if view not in readings:
+                readings[view] = reading(self._logits(apply_view(view, images)))
+            if view.tilt not in controls:
                 controls[view.tilt] = self._logits(control_image(images, view.tilt)).argmax(1)
-            answers.append(logits.argmax(1))
-            probabilities.append(logits.softmax(1).gather(1, targets[:, None])[:, 0])
+        answers, probabilities = zip(*(readings[view] for view in run_views), strict=True)
 
         both = torch.stack([torch.stack(answers), torch.stack([controls[view.tilt] for view in self.views])])
         self.agreement.add(both, answers[0])
@@ -135,8 +154,7 @@ class _Sweep:
         self.images += len(images)
 
     def _logits(self, images: Tensor) -> Tensor:
-        images = images.clone()  # Hosts may work in place.
-        images = in_fast_layout(images) if self.takes_any_layout else images.contiguous()
+        images = in_fast_layout(images.clone(), self.takes_any_layout)  # Hosts may work in place.
         start = time.perf_counter()
         logits = _checked_logits(self.model(images), images).float().cpu()
         self.seconds += time.perf_counter() - start

@@ -71,7 +71,7 @@ class Reader(nn.Module):
         try:
             packed = self.filters.in_use(images) if self.takes_any_layout else contextlib.nullcontext()
             with packed, contextlib.suppress(_Read):
-                self.network(in_fast_layout(images) if self.takes_any_layout else images.contiguous())
+                self.network(in_fast_layout(images, self.takes_any_layout))
             return torch.cat(_pooled.get(), 1)
         finally:
             _pooled.reset(token)

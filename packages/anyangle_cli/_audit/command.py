@@ -19,7 +19,7 @@ from anyangle_cli._errors import CommandError, explained, printable
 from anyangle_cli._examples import FileExamples, check_readable
 from anyangle_cli._files import check_writable, replacing, write_json
 from anyangle_cli._folders import Folder, scan
-from anyangle_cli._labels import Labels, read_class_map
+from anyangle_cli._labels import ClassMap, Labels, read_class_map
 from anyangle_cli._models import check_runs, data_config, default_device, open_model
 from anyangle_cli._progress import shown
 from anyangle_cli._training.batches import HeldOutBatches
@@ -50,7 +50,8 @@ class AuditCommand:
         folder = scan(self.data)
         classes = folder.classes() if self.labels else []
         folder = folder.at_most(self.most)
-        subjects = [self._subject(name, folder, classes) for name in self.models]
+        class_map = read_class_map(self.class_map) if self.class_map else None
+        subjects = [self._subject(name, folder, classes, class_map) for name in self.models]
         check_readable(folder.root, folder.files)
 
         findings = [Finding(subject[0], self._measure(*subject), Labels.of(subject[1])) for subject in subjects]
@@ -74,9 +75,8 @@ class AuditCommand:
         with explained("Bad --angles"):
             check_angles(self.angles)
 
-    def _subject(self, name: str, folder: Folder, classes: Sequence[str]) -> Subject:
-        class_map, labels = read_class_map(self.class_map) if self.class_map else None, None
-        model = open_model(name, self.size).to(default_device())
+    def _subject(self, name: str, folder: Folder, classes: Sequence[str], class_map: ClassMap | None) -> Subject:
+        model, labels = open_model(name, self.size).to(default_device()), None
         if classes:
             labels = folder.labels(Labels.of(model).indices(classes, class_map, name))
         elif class_map:
@@ -91,18 +91,18 @@ class AuditCommand:
             return audit(model, read if examples.labels else (images for images, _ in read), self.angles, _WORST_SHOWN)
 
     def _worst_images(self, subjects: Sequence[Subject], findings: Sequence[Finding]) -> list[Example]:
-        """The models take turns to name one, and then each model is measured on all of them."""
+        """The models take turns to name one, and then each is measured on those that it did not name."""
         by_rank = itertools.chain(*zip(*(finding.audit.worst for finding in findings), strict=True))
         chosen = list(dict.fromkeys(image.index for image in by_rank))[:_WORST_SHOWN]
         curves = []
-        for name, model, examples in subjects:
-            files, labels = (
-                [examples.files[i] for i in chosen],
-                examples.labels and [examples.labels[i] for i in chosen],
-            )
-            few = replace(examples, files=files, labels=labels)
-            curves.append(sorted(self._measure(name, model, few).worst, key=lambda image: image.index))
-        return [Example(few.files[place], few.photo(place), row) for place, row in enumerate(zip(*curves, strict=True))]
+        for (name, model, examples), finding in zip(subjects, findings, strict=True):
+            known = {image.index: image for image in finding.audit.worst}
+            if others := [index for index in chosen if index not in known]:
+                labels = examples.labels and [examples.labels[index] for index in others]
+                few = replace(examples, files=[examples.files[index] for index in others], labels=labels)
+                known |= {others[image.index]: image for image in self._measure(name, model, few).worst}
+            curves.append(known)
+        return [Example(examples.files[i], examples.photo(i), [known[i] for known in curves]) for i in chosen]
 
 
 def _as_data(finding: Finding, folder: Folder) -> dict[str, Any]:
