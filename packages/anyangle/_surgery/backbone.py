@@ -144,9 +144,9 @@ def backbone_end(modules: Modules) -> End | None:
         head = [name for name in head if not is_within(name, body)]  # Those are gates.
     if head and not is_timm and not holds(model, nn.MultiheadAttention):
         widths = [cast(nn.Linear, modules[name]).in_features for name in head]
-        cells, remainder = divmod(widths[0], _last_width(modules))
-        parent = modules[head[0].rpartition(".")[0]]
-        if not remainder and (cells >= 4 or (is_plain_sequential(parent) and holds(parent, nn.Flatten))):
+        channels, parent = _last_width(modules), modules[head[0].rpartition(".")[0]]
+        remainder, flattens = widths[0] % channels, is_plain_sequential(parent) and holds(parent, nn.Flatten)
+        if _is_flattened_map(widths[0], channels) or (flattens and not remainder):
             # This head sees directions until its first layer has run. Parallel heads each have a first layer.
             return None if widths[0] in widths[1:] else End(_with_activation(head[0], modules))
         # It pools with a function. One child that holds every convolution is then the backbone.
@@ -174,9 +174,13 @@ def _directed_head(model: nn.Module) -> End | None:
         if sees_direction(layer) or getattr(layer, "pos_embed", None) is not None:
             return End(name)
         if isinstance(layer, nn.Linear) and not pools:
-            cells, remainder = divmod(layer.in_features, cast(int, model.num_features))
-            return End(name) if cells >= 4 and not remainder else None  # It reads a flattened map.
+            return End(name) if _is_flattened_map(layer.in_features, cast(int, model.num_features)) else None
     return None
+
+
+def _is_flattened_map(features: int, channels: int) -> bool:
+    """Two or three times the channels are pools side by side."""
+    return features % channels == 0 and features >= 4 * channels
 
 
 def _is_plain_head(backbone: str, modules: Modules) -> bool:

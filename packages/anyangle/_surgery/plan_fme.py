@@ -11,7 +11,7 @@ from anyangle._ensemble.grids import Lattice
 from anyangle._ensemble.layer import build_ensemble
 from anyangle._ensemble.layouts import Layout
 from anyangle._ensemble.merge import Ensemble
-from anyangle._ensemble.views import parse_views, views_name
+from anyangle._ensemble.views import views_name
 from anyangle._recipes import FME
 from anyangle._surgery import backbone
 from anyangle._surgery.backbone import End
@@ -45,7 +45,6 @@ from anyangle._tensors import pair
 
 def plan_fme(modules: Modules, recipe: FME) -> Plan:
     model = modules[""]
-    _check_tokens(modules, any(view.turns % 2 for view in parse_views(views_name(recipe.views))))
     is_detection = _hosts.is_a(model, _hosts.DETECTION_BACKBONES)
     if not (is_detection or recipe.layers or recipe.through) and (inner := backbone.bottom_up_networks(modules)):
         raise ValueError(
@@ -56,6 +55,7 @@ def plan_fme(modules: Modules, recipe: FME) -> Plan:
     views = views_name(recipe.views)
     auto = "host" if is_detection else "centre" if is_extractor else "none"
     ensemble = in_fast_layouts(build_ensemble(views, recipe.reduce, recipe.align, auto, recipe.directions), model)
+    _check_tokens(modules, any(view.turns % 2 for view in ensemble.views))
     if recipe.layers or recipe.through:
         _check_channels_first(model)
     else:
