@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
 from torch import nn
+from torch.distributed.elastic.utils.distributed import get_free_port
 
 from anyangle import FME, FRPC, SDropout, recorded_recipes
 from anyangle_cli import _train
@@ -165,7 +166,7 @@ def launch(launcher, *arguments):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It kills by signal.")
-def test_two_processes_resume_after_a_real_kill(tmp_path):
+def test_two_processes_resume_after_a_real_kill_under_either_launcher(tmp_path):
     import psutil
 
     torchrun, arguments = "torch.distributed.run --standalone --nproc-per-node 2", [*RANDOM.split(), "--epochs", "5"]
@@ -180,7 +181,8 @@ def test_two_processes_resume_after_a_real_kill(tmp_path):
         process.send_signal(signal.SIGKILL)
     doomed.communicate()
     assert torch.load("broken/checkpoint.pt")["run"]["processes"] == 2
-    assert "Resuming" in launch(torchrun, *arguments, "--out", "broken").communicate()[0]
+    accelerate = f"accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {get_free_port()}"
+    assert "Resuming" in launch(accelerate, *arguments, "--out", "broken").communicate()[0]
     assert same_weights(tmp_path / "broken", tmp_path / "unbroken")
     assert scores("broken") == pytest.approx(scores("unbroken"))
 

@@ -73,6 +73,7 @@ def test_the_full_protocols_have_the_usual_networks_and_the_papers_training(modu
         ("resnet18", {"transforms": ["A"]}, 94.66),
         ("mobilenetv2", {"transforms": ["C"], "images": {"side": 32, "in_memory": False}}, 74.41),
         ("wide_resnet", {}, 93.59),
+        ("resnet50", {"transforms": ["B"], "reductions": ["max"]}, 75.98),
     ],
 )
 def test_the_ensemble_experiments(run, folders, tmp_path, name, changes, paper):
