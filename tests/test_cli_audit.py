@@ -10,15 +10,17 @@ import skimage.data
 import torch
 from PIL import Image
 
-from anyangle import Audit
+from anyangle import Audit, audit
 from anyangle._audit.result import Cost, Curve
+from anyangle_cli._audit import command
 from anyangle_cli._audit.advice import recommend
 from anyangle_cli._audit.findings import Finding
 from anyangle_cli._examples import FileExamples
 from anyangle_cli._folders import scan
 from anyangle_cli._images import read_image
 from anyangle_cli._labels import read_class_map
-from cli_support import COLOURS, colour_folder, refuses, saved_model, succeeds
+from anyangle_cli._models import data_config
+from cli_support import COLOURS, colour_folder, refuses, reopened, saved_model, succeeds
 
 
 def always_first(model):
@@ -69,6 +71,23 @@ def test_pretrained_models_on_wordnet_folders(tmp_path):
     page = Page(tmp_path / "out/report.html")
     assert len(page.addresses) == 2 + 2 * 2
     assert all(address.startswith("data:image/") for address in page.addresses)
+
+
+def test_each_worst_image_has_its_own_curve_for_every_model(tmp_path, monkeypatch):
+    folder, names, shown = scan(colour_folder(tmp_path / "more", each=7)), ["test_resnet", "test_convnext"], []
+    for name in names:
+        saved_model(name, sorted(COLOURS), name)
+    monkeypatch.setattr(command, "render_report", lambda data, findings, worst, advice: shown.extend(worst) or "")
+    found = audited(*names, data="more")[0]["models"]
+    files, labels = [example.file for example in shown], folder.labels({"blue": 0, "green": 1, "red": 2})
+    assert len(set(files)) == 8
+    for place, name in enumerate(names):
+        assert found[place]["worst"][0]["file"] in files
+        assert set(files) - {image["file"] for image in found[place]["worst"]}
+        examples = FileExamples.of(folder.root, folder.files, labels, data_config(model := reopened(name)))
+        for example in shown:
+            (alone,) = audit(model, [examples.load([folder.files.index(example.file)])], 8).worst
+            assert example.curves[place].probabilities == pytest.approx(alone.probabilities, abs=1e-6)
 
 
 def test_classes_go_by_saved_names_and_not_by_order(tmp_path):
