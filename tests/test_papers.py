@@ -103,18 +103,23 @@ def test_mnist_scores_only_digits_that_it_never_trained_on(run, module, monkeypa
         {"validation": 2} if "validation" in tiny else {}
     )
     for candidate in tiny["candidates"].values():
-        for stage in candidate["stages"].values():
-            stage["training"]["epochs"] = 1
-    steps, used = module("steps").Steps, {"train": set(), "test": set()}
-    for method, labels in used.items():
+        candidate["training"]["epochs"] = 1
+    experiment, used = module("mnist_rot"), {"train": set(), "test": set()}
+    train, scores = experiment.Steps.train, experiment.scores
 
-        def watched(self, name, model, examples, *rest, real=getattr(steps, method), labels=labels):  # noqa: B008
-            labels.update(examples.labels.tolist())
-            return real(self, name, model, examples, *rest)
+    def watched_train(self, name, model, examples, settings):
+        used["train"].update(examples.labels.tolist())
+        return train(self, name, model, examples, settings)
 
-        monkeypatch.setattr(steps, method, watched)
+    def watched_scores(model, images, labels):
+        used["test"].update(labels.tolist())
+        assert not model.training
+        return scores(model, images, labels)
+
+    monkeypatch.setattr(experiment.Steps, "train", watched_train)
+    monkeypatch.setattr(experiment, "scores", watched_scores)
     run("mnist_rot", tiny, tmp_path / "mnist.npz", 0)
-    order = module("images").rotated_mnist(tmp_path / "mnist.npz", 10)[1].tolist()
+    order = module("digits").rotated_mnist(tmp_path / "mnist.npz", 10)[1].tolist()
     shown, scored = (order[:4], order[4:6]) if "validation" in tiny else (order[:6], order[6:])
     assert used == {"train": set(shown), "test": set(scored)}
 
@@ -139,6 +144,23 @@ def test_digits_turn_about_the_middle_or_their_own_centre(module, tmp_path, cent
     digits = np.zeros((20, 28, 28), np.uint8)
     digits[:, 15:19, 16:20] = 255
     np.savez(tmp_path / "mnist.npz", x_train=digits, y_train=range(20), x_test=digits, y_test=range(20))
-    images = module("images").rotated_mnist(tmp_path / "mnist.npz", 30, centred)[0]
+    images = module("digits").rotated_mnist(tmp_path / "mnist.npz", 30, centred)[0]
     centres = np.array([ndimage.center_of_mass(image[0].numpy()) for image in images]) - 13.5
     assert np.hypot(*centres.T) == pytest.approx(distance, abs=0.1)
+
+
+def test_a_bend_leaves_the_centre_of_mass_where_it_was(module):
+    torch.manual_seed(0)
+    images = torch.zeros(30, 1, 28, 28)
+    images[..., 10:19, 11:20] = 1
+    changed = module("digits").Digits(images, torch.zeros(30), bend=0.7).load(range(30))[0]
+    centres = np.array([ndimage.center_of_mass(image[0].numpy()) for image in changed]) - 13.5
+    assert np.hypot(*centres.T) == pytest.approx(np.hypot(0.5, 1.5), abs=0.05)
+    assert changed.sum((1, 2, 3)).std() > 3
+    assert np.ptp(np.arctan2(*centres.T)) > 5
+
+
+def test_swaps_count_sixes_and_nines_alone(module):
+    labels, answers = torch.tensor([[6, 9, 6, 9, 7, 6, 1, 1], [9, 6, 6, 9, 9, 8, 1, 1]])
+    found = module("mnist_rot").scores(nn.PReLU(), torch.eye(10)[answers], labels)
+    assert (found["top1"], found["swaps"]) == (4 / 8, 2 / 8)

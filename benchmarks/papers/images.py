@@ -1,7 +1,6 @@
 """The experiments' data: small images in memory, and large ones read from their files."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from torchvision import transforms
 from anyangle_cli._examples import FileExamples
 from anyangle_cli._folders import scan
 from anyangle_cli._images import read_image
-from anyangle_cli._training.augment import rand_augment, warped
+from anyangle_cli._training.augment import rand_augment
 from anyangle_cli._training.batches import Batch, Examples
 
 _MEAN, _STD = (255 * torch.tensor(values).view(3, 1, 1) for values in (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
@@ -100,55 +99,3 @@ def _fitted(side: int) -> transforms.Compose:
 def _pixels(root: Path, files: tuple[str, ...], side: int) -> Tensor:
     fit = _fitted(side)
     return torch.from_numpy(np.stack([np.asarray(fit(read_image(root / file))) for file in files]))
-
-
-@dataclass(frozen=True)
-class Digits:
-    images: Tensor
-    labels: Tensor
-    jitter: float = 0.0
-    """Scales are drawn from 1 ± this, together with a new angle, so that a digit is interpolated only once more."""
-    stretch: bool = False
-    """Whether each axis gets a scale of its own."""
-    elastic: float = 0.0
-    """The deviation, in pixels, of random shifts at 5×5 points, between which the digit bends smoothly."""
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def load(self, indices: Sequence[int]) -> Batch:
-        images, count = self.images[list(indices)], len(indices)
-        if self.jitter:
-            angles, draws = torch.rand(count) * math.tau, torch.rand(count, 2 if self.stretch else 1)
-            images = warped(
-                images, angles, 1 + self.jitter * (2 * draws - 1), self._bends(count) if self.elastic else 0
-            )
-        return images, self.labels[list(indices)]
-
-    def _bends(self, count: int) -> Tensor:
-        side = self.images.shape[3]
-        shifts = F.interpolate(torch.randn(count, 2, 5, 5), side, mode="bicubic", align_corners=True)
-        return shifts.permute(0, 2, 3, 1) * (2 * self.elastic / side)
-
-
-def rotated_mnist(file: Path, count: int, centred: bool = False) -> tuple[Tensor, Tensor]:
-    """A fixed random choice from all of MNIST's digits, each turned once by a uniform angle.
-
-    MNIST's centres of mass lie about half a pixel below and right of the middle, so after a turn they hint at its
-    angle. `centred` moves each to the middle, within the same interpolation.
-    """
-    with np.load(file) as mnist:
-        digits, labels = (torch.from_numpy(np.concatenate([mnist[f"{x}_train"], mnist[f"{x}_test"]])) for x in "xy")
-    generator = torch.Generator().manual_seed(0)
-    chosen = torch.randperm(len(labels), generator=generator)[:count]
-    angles = torch.rand(count, generator=generator) * math.tau
-    images = digits[chosen, None] / 255
-    offsets = _centres_of_mass(images)[:, None, None] if centred else 0.0
-    return warped(images, angles, torch.ones(count), offsets), labels[chosen].long()
-
-
-def _centres_of_mass(images: Tensor) -> Tensor:
-    """Across and down, from −1 to 1."""
-    side = images.shape[3]
-    places = (2 * torch.arange(side) + 1) / side - 1
-    return torch.stack([images.sum((1, axis)) @ places for axis in (2, 3)], 1) / images.sum((1, 2, 3))[:, None]

@@ -3,18 +3,15 @@
 Importing this module registers their names. `stem_stride=2` quarters the arithmetic.
 """
 
-import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
 import timm
-import torch
-import torch.nn.functional as F
 from timm.layers import ClassifierHead, ConvNormAct
 from timm.models import register_model
 from timm.models.resnet import BasicBlock, ResNet
 from timm.models.resnetv2 import ResNetV2
-from torch import Tensor, nn
+from torch import nn
 
 import anyangle_timm  # noqa: F401
 
@@ -64,15 +61,18 @@ def small_wide_resnet(
 
 
 @register_model
-def digit_net(num_classes: int, stages: Sequence[Sequence[int]], drop_rate: float = 0.0, **_: object) -> nn.Module:
-    """3×3 convolutions of these widths on one channel, with a max pool between the stages."""
-    layers, inputs = [], 1
+def digit_net(
+    num_classes: int, stem: int, stages: Sequence[Sequence[int]], drop_rate: float = 0.0, **_: object
+) -> nn.Module:
+    """A stem of stride 2 on one channel, and 3×3 convolutions of these widths, with a max pool between the stages."""
+    layers, inputs = [ConvNormAct(1, stem, 6, stride=2, padding=2)], stem
     for widths in stages:
         for width in widths:
             layers.append(ConvNormAct(inputs, width, 3))
             inputs = width
         layers.append(nn.MaxPool2d(2))
-    return _classifier(layers[:-1], inputs, num_classes, drop_rate)
+    head = ClassifierHead(inputs, num_classes, drop_rate=drop_rate)
+    return nn.Sequential(OrderedDict(features=nn.Sequential(*layers[:-1]), head=head))
 
 
 @register_model
@@ -85,42 +85,3 @@ def small_zfnet(num_classes: int, variant: str, width: float, **_: object) -> nn
     model.pre_logits.fc1 = nn.Linear(model.num_features * 2 * 2, model.head_hidden_size)
     nn.init.kaiming_normal_(model.pre_logits.fc1.weight, nonlinearity="relu")
     return model
-
-
-class ToPolar(nn.Module):
-    """Samples an image on rings about its centre, a ring to a row, so that a turn only shifts the columns."""
-
-    def __init__(self, rings: int, spokes: int) -> None:
-        super().__init__()
-        radii, angles = (torch.arange(rings) + 0.5) / rings, torch.arange(spokes) * math.tau / spokes
-        self.register_buffer("points", 0.9 * radii[:, None, None] * torch.stack([angles.cos(), angles.sin()], 1), False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return F.grid_sample(images, self.points.expand(len(images), -1, -1, -1), align_corners=False)
-
-
-class WrapColumns(nn.Module):
-    def forward(self, maps: Tensor) -> Tensor:
-        return torch.cat([maps[..., -1:], maps, maps[..., :1]], 3).contiguous(memory_format=torch.channels_last)
-
-
-@register_model
-def polar_net(
-    num_classes: int, stages: Sequence[Sequence[int]], hidden: int, drop_rate: float = 0.0, **_: object
-) -> nn.Module:
-    """`digit_net` on 16 rings of 32 points, and then one layer across all rings."""
-    layers, inputs, rings = [ToPolar(16, 32)], 1, 16 // 2 ** (len(stages) - 1)
-    for widths in stages:
-        for width in widths:
-            layers += [WrapColumns(), ConvNormAct(inputs, width, 3, padding=(1, 0))]
-            inputs = width
-        layers.append(nn.MaxPool2d(2))
-    layers[-1:] = WrapColumns(), ConvNormAct(inputs, hidden, (rings, 3), padding=0)
-    # The columns are no map that could be turned back, so they are pooled inside the backbone.
-    layers.append(nn.MaxPool2d((1, 2 * rings)))
-    return _classifier(layers, hidden, num_classes, drop_rate)
-
-
-def _classifier(layers: Sequence[nn.Module], channels: int, classes: int, drop_rate: float) -> nn.Module:
-    head = ClassifierHead(channels, classes, drop_rate=drop_rate)
-    return nn.Sequential(OrderedDict(features=nn.Sequential(*layers), head=head))

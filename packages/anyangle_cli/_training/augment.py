@@ -21,7 +21,9 @@ def turned_at_random(images: Tensor, transform: Transform) -> Tensor:
     return warped(images, angles, 0.5 + torch.rand(count) if transform == "C" else torch.ones(count))
 
 
-def warped(images: Tensor, angles: Tensor, scales: Tensor, offsets: Tensor | float = 0.0) -> Tensor:
+def warped(
+    images: Tensor, angles: Tensor, scales: Tensor, offsets: Tensor | float = 0.0, mode: str = "bilinear"
+) -> Tensor:
     """Turn each image anticlockwise, in radians, and magnify it. What no pixel reaches is zero.
 
     Args:
@@ -33,7 +35,7 @@ def warped(images: Tensor, angles: Tensor, scales: Tensor, offsets: Tensor | flo
     matrices = torch.stack([cos, -sin * aspect, zero, sin / aspect, cos, zero], dim=1).view(-1, 2, 3)
     matrices[:, :, :2] /= scales.view(len(images), 1, -1)
     places = F.affine_grid(matrices, list(images.shape), align_corners=False)
-    return F.grid_sample(images, places + offsets, align_corners=False)
+    return F.grid_sample(images, places + offsets, mode, align_corners=False)
 
 
 def rand_augment(magnitude: int) -> Callable[[Image.Image], Image.Image]:
