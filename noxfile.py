@@ -1,4 +1,4 @@
-"""`nox` builds two environments, checks the code and runs the tests."""
+"""`nox` builds three environments, checks the code and runs the tests."""
 
 import os
 import shutil
@@ -8,15 +8,26 @@ import nox
 CONDA = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
 
 
-@nox.session(reuse_venv=True)
+def run_tests(session: nox.Session, *arguments: str) -> None:
+    # Small tensors gain little from threads, so each core gets a process instead.
+    session.run("pytest", "-n", "auto", "--maxprocesses=4", *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session(python="3.14", reuse_venv=True)
 def tests(session: nox.Session) -> None:
     """Lint, check types, and test the package as it installs. Arguments after `--` go to pytest."""
     session.install(".[dev]")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
-    # Small tensors gain little from threads, so each core gets a process instead.
-    session.run("pytest", "-n", "auto", "--maxprocesses=4", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    run_tests(session)
+
+
+@nox.session(python="3.15", reuse_venv=True)
+def latest_python(session: nox.Session) -> None:
+    """A quick check of the core and the timm plugin, where the command's libraries have no build."""
+    session.install(".[timm,test]")
+    run_tests(session, "tests/test_checkpoints.py", "tests/test_directions.py", "tests/test_operations.py")
 
 
 @nox.session(
@@ -34,5 +45,5 @@ def detectron2(session: nox.Session) -> None:
             "them: https://conda-forge.org/download/"
         )
     session.conda_install("--override-channels", "detectron2=0.6=cpu*", channel="conda-forge")
-    session.install(".[timm]", "hypothesis", "pytest")
-    session.run("pytest", "tests/detection", *session.posargs)
+    session.install(".[cli,test]")
+    run_tests(session, "tests/detection", "tests/test_operations.py")

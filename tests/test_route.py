@@ -386,10 +386,3 @@ def test_half_precision_threads_compiling_nans_and_empty_batches():
     assert model(images[:0]).shape == (0, 5)
     images[3] = torch.nan
     assert model(images).isnan().any(1).tolist() == [index == 3 for index in range(24)]
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_trace_would_fix_the_views_so_it_is_refused():
-    for record in (torch.jit.trace, torch.export.export):
-        with pytest.raises(RuntimeError, match="cannot be traced or exported"):
-            record(shared(), (scenes(2),))

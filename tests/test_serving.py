@@ -11,11 +11,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import reference
-from anyangle import RPC, Directions, FeatureEnsemble, FRPCConv2d, SplitDropout, convert_model, revert_model
+from anyangle import RPC, Directions, FeatureEnsemble, FRPCConv2d, convert_model, revert_model
 from reference import turn
 from support import METHODS, converted, scenes
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 OTHERS = {
     "aligned": lambda: converted("fme", features_only=True, out_indices=(0, 1)),
@@ -30,40 +30,23 @@ DYNAMIC_BATCH = ({0: torch.export.Dim.DYNAMIC},)
 
 @pytest.mark.parametrize("method", EXPORTABLE)
 @torch.no_grad()
-def test_export_onnx_and_tracing_take_any_batch(method):
+def test_export_and_onnx_take_any_batch(method):
     model = OTHERS[method]().eval() if method in OTHERS else converted(method)
     size = {"tokens": (48, 48), "wide": (56, 64)}.get(method, (40, 33))
     example = torch.randn(2, 3, *size)
     program = torch.export.export(model, (example,), dynamic_shapes=DYNAMIC_BATCH)
     session = onnxruntime.InferenceSession(torch.onnx.export(program, verbose=False).model_proto.SerializeToString())
-    traced = torch.jit.trace(model, example, strict=False)
     for batch in (1, 5):
         images = torch.randn(batch, 3, *size)
         expected = model(images)
         outputs = [torch.from_numpy(each) for each in session.run(None, {session.get_inputs()[0].name: images.numpy()})]
-        for actual in (program.module()(images), traced(images), outputs if method == "aligned" else outputs[0]):
+        for actual in (program.module()(images), outputs if method == "aligned" else outputs[0]):
             assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 def test_a_routed_model_refuses_export():
-    model, example = converted("route"), scenes(2)
-    for export in (torch.export.export, torch.jit.trace):
-        with pytest.raises(RuntimeError, match="cannot be traced or exported"):
-            export(model, (example,))
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_script_names_torch_export_and_works_again_after_reverting(method):
-    model, images = converted(method), scenes(1)
-    with pytest.raises(RuntimeError, match=r"Use torch\.export"):
-        torch.jit.script(nn.Sequential(model))
-    assert_close(torch.jit.script(revert_model(model))(images), model(images))
-
-
-@pytest.mark.parametrize("layer", [FRPCConv2d(3, 4, 3), SplitDropout(), FeatureEnsemble(nn.Identity())])
-def test_script_names_torch_export_for_layers(layer):
-    with pytest.raises(RuntimeError, match=r"Use torch\.export"):
-        torch.jit.script(nn.Sequential(layer))
+    with pytest.raises(RuntimeError, match="cannot be exported"):
+        torch.export.export(converted("route"), (scenes(2),))
 
 
 def grad_cam(model, images):

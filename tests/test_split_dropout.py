@@ -262,9 +262,11 @@ def test_code_that_cannot_follow_the_branches_is_an_error():
     def logits():
         return perceptron(1, 0.5)(torch.randn(BATCH, 8).double())
 
-    traced = torch.jit.trace(lambda x: x.square(), torch.randn(BATCH, CLASSES))
+    output = logits()
+    with torch._C.DisableTorchFunctionSubclass():  # As in a C++ extension.
+        unseen = output.square()
     with pytest.raises(RuntimeError, match="cannot follow its branches"):
-        traced(logits()).sum().backward()
+        unseen.sum().backward()
     with pytest.raises(RuntimeError, match="saves its output"):
         Exp.apply(logits()).sum()
     with pytest.raises(RuntimeError, match="into a view"):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from anyangle._operations import count_operations
 from benchmarks.timing import median_milliseconds
 
 Work = Callable[[], object]
@@ -54,12 +55,8 @@ class Bench:
 
 
 def operations(module: nn.Module, images: Tensor) -> int:
-    """fvcore's count of multiply-adds in convolutions and linear layers."""
-    from fvcore.nn import FlopCountAnalysis
-
-    analysis = FlopCountAnalysis(module.eval(), images).unsupported_ops_warnings(False).uncalled_modules_warnings(False)
-    counts = analysis.by_operator()
-    return counts["conv"] + counts["linear"]
+    """What the images add to a call. That leaves out transforming the weights, which inference does once."""
+    return count_operations(module.eval(), torch.cat([images, images])) - count_operations(module, images)
 
 
 def inference(model: Callable[[Tensor], object], images: Tensor) -> Work:

@@ -4,20 +4,12 @@ Rebuilding a layer would lose its subclass, and wrapping it would rename its key
 """
 
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
 
 
-class Unscriptable(nn.Module):
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError(
-            f"torch.jit.script cannot compile anyangle's {type(self).__name__}. "
-            "Use torch.export, torch.compile or torch.jit.trace."
-        )
-
-
-class Graft(Unscriptable):
+class Graft(nn.Module):
     """The base of mixins. A module may carry several, so `attach` and `detach` are called on the class."""
 
     @staticmethod

@@ -58,7 +58,7 @@ def is_autocast(tensor: Tensor) -> bool:
 
 def is_traced() -> bool:
     """Whether a graph is being recorded, which would fix any choice made from the input's size."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling()
 
 
 def is_eager() -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from anyangle._audit.control import control_image
 from anyangle._audit.layers import first_inequivariant_layer
@@ -18,6 +17,7 @@ from anyangle._batches import checked_batches
 from anyangle._ensemble.views import MOST_VIEWS, View, turned
 from anyangle._ensemble.warp import apply_view
 from anyangle._hosts import takes_any_layout
+from anyangle._operations import count_operations
 from anyangle._surgery.calibrate import in_eval_mode
 from anyangle._surgery.converted import Converted
 from anyangle._tensors import in_fast_layout
@@ -59,8 +59,8 @@ def audit(model: nn.Module, batches: Iterable[Any], angles: int = 64, worst: int
     degrees = [Fraction(360 * step, angles) for step in range(angles)]
     views = [turned(View(), False, angle) for angle in degrees]
     with in_eval_mode(model):
-        with FlopCounterMode(display=False) as counter:
-            dtype = _checked_logits(model(first[0].clone()), first[0]).dtype
+        dtype = _checked_logits(model(first[0][:1].clone()), first[0][:1]).dtype
+        operations = count_operations(model, first[0].clone())
         tolerance = max(_FLOAT32_TOLERANCE, 4 * torch.finfo(dtype).eps)
         sweep = _Sweep(model, views, worst, tolerance, has_labels=first[1] is not None)
         for images, labels in itertools.chain([first], checked):
@@ -76,7 +76,7 @@ def audit(model: nn.Module, batches: Iterable[Any], angles: int = 64, worst: int
         is_invariant=sweep.is_invariant,
         first_inequivariant_layer=layer,
         worst=sweep.worst,
-        cost=Cost(parameters, counter.get_total_flops() / len(first[0]), sweep.seconds / sweep.passes),
+        cost=Cost(parameters, operations / len(first[0]), sweep.seconds / sweep.passes),
     )
 
 

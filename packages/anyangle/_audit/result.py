@@ -58,7 +58,7 @@ class WorstImage:
 class Cost:
     parameters: int
     flops: float
-    """For one image, as torch counts them: two for each multiplication and addition."""
+    """For one image, in convolutions, matrix products and attention: two for each multiply-add."""
     seconds: float
     """For one image, at the batch size that was given."""
 

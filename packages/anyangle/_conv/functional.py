@@ -105,7 +105,7 @@ def pooled_conv2d(
             parts.append(Part(share, path(size, stride, dilation, share.groups, symmetry)))
     layer = Layer(parts, (above, left), groups, _compute_dtype(input))
 
-    if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad) and not torch.jit.is_tracing():
+    if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad):
         if kept is not None:
             kept.clear()
         output = PoolVariants.apply(input, weight, kinds, layer)[0]

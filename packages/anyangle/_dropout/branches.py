@@ -199,7 +199,7 @@ class _Join(torch.autograd.Function):
             # Going on would train on the mean of the logits, which cancels the dropout.
             raise RuntimeError(
                 "The output of split dropout went through code that cannot follow its branches, such as "
-                "TorchScript or DataParallel. Use the plain Python function, or DistributedDataParallel."
+                "DataParallel or a C++ extension. Use DistributedDataParallel, or a plain Python function."
             )
         values = branches_of(grad)
         return tuple(value / len(values) for value in values)

@@ -9,7 +9,6 @@ from anyangle._checks import check_choice
 from anyangle._ensemble.directions import Directions, parse_directions
 from anyangle._ensemble.merge import ALIGNMENTS, REDUCTIONS, Ensemble
 from anyangle._ensemble.views import parse_views, views_name
-from anyangle._grafts import Unscriptable
 
 
 def build_ensemble(views: str, reduce: str, align: str, auto: str = "none", directions: Any = None) -> Ensemble:
@@ -19,7 +18,7 @@ def build_ensemble(views: str, reduce: str, align: str, auto: str = "none", dire
     return Ensemble(parsed, reduce, align, directions=parse_directions(directions, parsed))
 
 
-class FeatureEnsemble(Unscriptable):
+class FeatureEnsemble(nn.Module):
     """Runs a backbone on views of its input, reverses the feature maps, and reduces them to one.
 
     The backbone may return a map (batch, channels, height, width), a vector, or lists and dicts of them.

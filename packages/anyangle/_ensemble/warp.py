@@ -131,8 +131,7 @@ def _turned(grid: Grid, view: View) -> Grid:
 def _scaled(size: Pair, view: View) -> Pair:
     if view.scale == 1:
         return size
-    rows, columns = map(int, size) if torch.jit.is_tracing() else size  # A traced size is a tensor.
-    return max(1, round(rows * view.scale)), max(1, round(columns * view.scale))
+    return max(1, round(size[0] * view.scale)), max(1, round(size[1] * view.scale))
 
 
 def _positions(grid: Grid, degrees: float, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from anyangle._ensemble.grids import size_of
 from anyangle._ensemble.views import View, parse_views, turned
 from anyangle._ensemble.warp import apply_view
+from anyangle._operations import count_operations
 from anyangle._route.reader import Reader, choose_taps
 from anyangle._route.router import Router, Settings, shrunk, turn_probabilities, view_features
 from anyangle._route.running import TIE
@@ -61,9 +61,7 @@ def _reader_within(network: nn.Module, image: Tensor, views: int, budget: float)
     """The reader, the side of its views, and its cost against the plain network."""
 
     def operations(module: nn.Module, images: Tensor) -> int:
-        with FlopCounterMode(display=False) as counter:
-            module(images.clone())
-        return counter.get_total_flops()
+        return count_operations(module, images.clone())
 
     whole, full_side = operations(network, image), math.sqrt(math.prod(size_of(image)))
     reader = Reader(network, choose_taps(network, image.clone()))

@@ -21,7 +21,7 @@ from anyangle._surgery.router_holder import HoldsRouter, plain_copy, router_of, 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def calibrate(model: Model, batches: Iterable[Any]) -> Model:
+def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
     """Fit the model's router, and refresh the BatchNorm statistics after its FRPC layers, from unlabelled images.
 
     No weight and no other statistic changes. Reverting or replacing the FRPC recipe brings the old statistics

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from anyangle._checks import listing
@@ -24,7 +23,7 @@ from anyangle._surgery.structure import Modules, qualified
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def convert_model(model: Model, *recipes: Recipe) -> Model:
+def convert_model[Model: nn.Module](model: Model, *recipes: Recipe) -> Model:
     """Apply recipes to a model in place, and return it. On an error, the model stays as it was.
 
     Without recipes it applies `FRPC()`, and `SDropout()` if the head drops out. A recipe replaces an earlier
@@ -43,14 +42,14 @@ def convert_model(model: Model, *recipes: Recipe) -> Model:
     return model
 
 
-def revert_model(model: Model) -> Model:
+def revert_model[Model: nn.Module](model: Model) -> Model:
     """Undo `convert_model` in place. Weights stay as they are, and a plain model is left alone."""
     for converted in converted_within(model).values():
         _install(converted, {})
     return model
 
 
-def restore_model(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
+def restore_model[Model: nn.Module](model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     """Convert a model as a checkpoint records, and load that strictly. On an error, it stays as it was."""
     modules = _modules_to_convert(model)
     if not isinstance(state_dict, Mapping):
@@ -67,7 +66,7 @@ def restore_model(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
 def _modules_to_convert(model: nn.Module) -> Modules:
     if nested := [name for name in converted_within(model) if name]:
         raise ValueError(f"{listing(nested)} inside this model is converted already. Convert that part, or revert it.")
-    wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
+    wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel)
     if isinstance(model, wrappers) or hasattr(model, "_orig_mod"):
         raise TypeError(f"Convert the model before wrapping or compiling it: this is a {type(model).__name__}.")
     return dict(model.named_modules())

@@ -57,10 +57,8 @@ class Routed:
 
     @torch._disable_dynamo  # The views that run depend on the data.
     def __call__(self, call: Call) -> Any:
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
-            raise RuntimeError(
-                "A routed model cannot be traced or exported: which views run depends on the data. Use FME."
-            )
+        if torch.compiler.is_exporting():
+            raise RuntimeError("A routed model cannot be exported: which views run depends on the data. Use FME.")
         check_images(call.input)
         check_one_map(call.model, call.args, call.kwargs)
         if call.method != "forward" and not self.gives_maps:
