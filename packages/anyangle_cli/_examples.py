@@ -1,5 +1,6 @@
 """A folder's images as a model's input, read as they are needed."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from anyangle_cli._progress import shown
 from anyangle_cli._training.augment import rand_augment
 from anyangle_cli._training.batches import Batch
 
-Preprocess = Callable[[Image.Image], Tensor]
+type Preprocess = Callable[[Image.Image], Tensor]
 
 _CHECKED_AT_ONCE = 64
 _LARGEST_ASPECT = 20
@@ -71,8 +72,8 @@ def check_readable(root: Path, files: Sequence[str]) -> None:
         read_image(root / file, least_side=1)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in shown(range(0, len(files), _CHECKED_AT_ONCE), "checking images"):
-            list(pool.map(check, files[start : start + _CHECKED_AT_ONCE]))
+        for group in shown(list(itertools.batched(files, _CHECKED_AT_ONCE)), "checking images"):
+            list(pool.map(check, group))
 
 
 def for_training(data_config: Mapping[str, Any], flip: bool, randaugment: int) -> Preprocess:

@@ -16,7 +16,7 @@ from anyangle_cli._errors import printable
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c8c00")
 _THUMBNAIL = (320, 320)
 
-Values = Sequence[float]
+type Values = Sequence[float]
 
 
 def render_report(data: str, findings: Sequence[Finding], examples: Sequence[Example], advice: Sequence[str]) -> str:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from anyangle_cli._training.augment import turned_at_random
 from anyangle_cli._training.settings import Settings, Transform
 
-Batch = tuple[Tensor, Tensor]
+type Batch = tuple[Tensor, Tensor]
 
 
 class Examples(Protocol):
