@@ -2,23 +2,22 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-
-from PIL import Image
+from pathlib import Path, PurePosixPath
 
 from anyangle_cli._errors import CommandError
+from anyangle_cli._images import SUFFIXES
 
-_NOT_PICTURES = {".bin", ".bufr", ".eps", ".grib", ".h5", ".hdf", ".mpeg", ".mpg", ".ps"}
-# Pillow cannot read the last ones, and passing over them in silence would lose a phone's or a camera's photos.
-_SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN} - _NOT_PICTURES | {
-    ".heic",
-    ".heif",
-    ".jxl",
+# What systems and tools leave in folders. It never is the user's data, so nothing is said of it.
+_CLUTTER = {
+    *("__MACOSX", ".DS_Store", ".Spotlight-V100", ".Trashes", ".fseventsd"),
+    *("$RECYCLE.BIN", "System Volume Information", "Thumbs.db", "desktop.ini"),
+    *("@eaDir", "__pycache__", ".git", ".gitattributes", ".gitignore", ".gitkeep", ".ipynb_checkpoints"),
 }
-_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 _SPLITS = {"val", "valid", "validation", "test"}
+_IMAGE, _TOP_FOLDER, _BROKEN_LINK = "image", "folder at the top", "broken link"
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,8 @@ class Folder:
     root: Path
     files: list[str]
     """Relative to the root, with forward slashes, in sorted order."""
+    passed_over: Sequence[str] = ()
+    """Sentences for the user, on whatever else the folder holds."""
 
     def class_of(self, file: str) -> str | None:
         """The folder at the top that holds it. macOS stores accents apart from their letters."""
@@ -57,19 +58,57 @@ class Folder:
 def scan(root: Path) -> Folder:
     if not root.is_dir():
         raise CommandError(f"{root} is not a folder.")
-    if not (files := sorted(_images_in(root, "", frozenset()))):
-        raise CommandError(f"{root} holds no images.")
-    return Folder(root, files)
+    found: defaultdict[str, list[str]] = defaultdict(list)
+    for kind, path in sorted(_walk(root, "", frozenset())):
+        found[kind].append(path)
+    files, folders = found.pop(_IMAGE, []), found.pop(_TOP_FOLDER, [])
+    filled = {file.partition("/")[0] for file in files}
+    passed_over = [
+        *(f"Passed over the folder {root / name}: its name starts with a dot." for name in folders if name[0] == "."),
+        *(
+            f"Passed over the folder {root / name}: it holds no image that can be read."
+            for name in folders
+            if name[0] != "." and name not in filled
+        ),
+        *(f"Passed over {root / path}: it is a link that leads nowhere." for path in found.pop(_BROKEN_LINK, [])),
+        *(_counted(kind, paths, root) for kind, paths in found.items()),
+    ]
+    if not files:
+        raise CommandError(" ".join([f"{root} holds no images.", *passed_over]))
+    return Folder(root, files, passed_over)
 
 
-def _images_in(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[str, str]]:
+    """The kind and the relative path of each entry."""
     if (real := folder.resolve()) in above:  # A link that leads back up.
         return
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in _CLUTTER:
+            if entry.name in _CLUTTER or entry.name.startswith("._"):
                 continue
+            path, is_hidden, suffix = (
+                prefix + entry.name,
+                entry.name[0] == ".",
+                PurePosixPath(entry.name).suffix.lower(),
+            )
             if entry.is_dir():
-                yield from _images_in(folder / entry.name, f"{prefix}{entry.name}/", above | {real})
-            elif Path(entry.name).suffix.lower() in _SUFFIXES:
-                yield prefix + entry.name
+                if not prefix:
+                    yield _TOP_FOLDER, path
+                elif is_hidden:
+                    yield "hidden folder", path
+                if not is_hidden:
+                    yield from _walk(folder / entry.name, f"{path}/", above | {real})
+            elif is_hidden:
+                yield "hidden file", path
+            elif suffix in SUFFIXES:
+                yield _IMAGE, path
+            elif not prefix and entry.is_symlink() and not entry.is_file():  # A class on a drive that is not mounted.
+                yield _BROKEN_LINK, path
+            else:
+                yield f"{suffix or 'extensionless'} file", path
+
+
+def _counted(kind: str, paths: Sequence[str], root: Path) -> str:
+    if len(paths) == 1:
+        return f"Passed over 1 {kind}, {root / paths[0]}."
+    return f"Passed over {len(paths)} {kind}s, such as {root / paths[0]}."
