@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from anyangle_cli._errors import CommandError, printable
+from anyangle_cli._errors import note, one_line
 from anyangle_cli._training.settings import Precision, Settings, Transform
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -35,12 +35,14 @@ ClassMap = Annotated[
 @contextlib.contextmanager
 def _one_line_errors() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: typer.echo(f"anyangle: {printable(message)}", err=True)
+        warnings.showwarning = lambda message, *_, **__: note(message)
         warnings.filterwarnings("ignore", module="PIL")  # An image either reads, or gets an error of ours.
         try:
             yield
-        except (CommandError, OSError) as error:
-            typer.echo(f"anyangle: {printable(error)}", err=True)
+        except Exception as error:
+            if (message := one_line(error)) is None:
+                raise
+            note(message)
             raise typer.Exit(1) from None
 
 
@@ -162,9 +164,14 @@ def demo(
     images: Annotated[
         list[Path] | None, typer.Argument(metavar="[IMAGE]...", help="By default, photos that scikit-image ships.")
     ] = None,
-    out: Annotated[Path, Option(help="Where to save the picture, as a PNG file.")] = Path("anyangle-demo.png"),
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Where to save the picture. By default, anyangle-demo.png.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace --out even if it is no picture of the demo.")
+    ] = False,
 ) -> None:
     """Compare pretrained resnet18 and resnet18_fme at each quarter turn, then train a small network on digits."""
     from anyangle_cli._demo import run_demo
 
-    run_demo(images or [], out)
+    run_demo(images or [], out, overwrite)

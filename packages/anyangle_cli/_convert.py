@@ -10,10 +10,11 @@ from torch import nn
 from anyangle import FME, FRPC, Recipe, Route, calibrate, convert_model, describe, recorded_recipes
 from anyangle._route.fit import MOST_IMAGES
 from anyangle_cli._arguments import parse_options, parse_recipe
-from anyangle_cli._errors import CommandError, explained, printable
+from anyangle_cli._errors import CommandError, explained, note, printable
 from anyangle_cli._examples import FileExamples
 from anyangle_cli._folders import Folder, scan
-from anyangle_cli._models import check_model_folder, check_runs, data_config, default_device, open_model, save_model
+from anyangle_cli._models import check_not_source, check_runs, data_config, default_device, open_model, save_model
+from anyangle_cli._output import Output
 from anyangle_cli._progress import shown
 from anyangle_cli._training.batches import HeldOutBatches
 
@@ -29,12 +30,15 @@ def run_convert(
     model_options: Sequence[str],
     overwrite: bool,
 ) -> None:
-    check_model_folder(out, name, overwrite)
+    check_not_source(out, name)
+    output = Output.of_conversion(out, overwrite)
+    output.check()
     recipes, folder = [parse_recipe(text) for text in recipe_texts], data and scan(data)
     model = open_model(name, size, parse_options(model_options))
     apply_recipes(model, name, recipes or [FME()])
     pools = any(isinstance(recipe, FRPC) for recipe in recorded_recipes(model.state_dict()))
     if folder and (pools or has_router(model)):
+        note(*folder.passed_over)
         calibrate_on(model.to(default_device()), name, folder)
     elif folder:
         typer.echo("These recipes need no calibration, so --data was not read.")
@@ -43,7 +47,8 @@ def run_convert(
     elif pools:
         typer.echo("FRPC disturbs the BatchNorm statistics after it. Pass --data to refresh them, or train the model.")
     check_runs(model, name)
-    save_model(model, out)
+    with output.saving() as staging:
+        save_model(model, staging)
     typer.echo(f"{describe(model)}\nSaved the model in {printable(out)}")
 
 

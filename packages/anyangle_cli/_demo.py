@@ -17,16 +17,20 @@ from torch import nn
 import anyangle_timm  # noqa: F401
 from anyangle import describe
 from anyangle_cli._digits import train_on_digits
-from anyangle_cli._errors import CommandError, printable
+from anyangle_cli._errors import CommandError, explained, printable
 from anyangle_cli._images import read_image
+from anyangle_cli._output import Output
 from anyangle_cli._picture import TURNS, Answer, Comparison, save_picture
 
 MODELS = ("resnet18", "resnet18_fme")
 MOST_IMAGES = 16
 
 
-def run_demo(paths: Sequence[Path], out: Path) -> None:
+def run_demo(paths: Sequence[Path], named: Path | None, overwrite: bool) -> None:
+    out = named or Path("anyangle-demo.png")
     _check_arguments(paths, out)
+    output = Output.of_demo(out, overwrite, is_named=named is not None)
+    output.check()
     photos = [(printable(path.name), _square(read_image(path))) for path in paths] or _sample_photos()
     models = {name: _pretrained(name) for name in MODELS}
     comparisons = [
@@ -35,10 +39,8 @@ def run_demo(paths: Sequence[Path], out: Path) -> None:
     ]
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(_table(comparisons))
-    try:
-        save_picture(comparisons, out)
-    except OSError as error:
-        raise CommandError(f"Cannot write {out}: {error.strerror}") from error
+    with output.saving() as staging, explained(f"Cannot write {out}"):
+        save_picture(comparisons, staging / out.name)
     console.print(f"Saved the picture as {printable(out)}\n", soft_wrap=True)
 
     console.print("Training a converted network on handwritten digits, turned by any angle ...")

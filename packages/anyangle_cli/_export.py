@@ -15,21 +15,23 @@ from torch import nn
 
 from anyangle import Route, recorded_recipes
 from anyangle_cli._errors import CommandError, explained, printable
-from anyangle_cli._files import check_writable, replacing
 from anyangle_cli._labels import Labels
 from anyangle_cli._models import check_runs, data_config, folder_of, open_model
+from anyangle_cli._output import Output
+from anyangle_cli._ownership import EXPORT
 
 _TRACED_BATCH = 2
 _CHECKED_BATCHES = (1, 3)
 _TOLERANCE = 1e-3
 
 
-def run_export(name: str, out: Path | None, size: int | None, overwrite: bool) -> None:
+def run_export(name: str, named: Path | None, size: int | None, overwrite: bool) -> None:
     folder = folder_of(name)
-    out = out or (folder / "model.onnx" if folder else Path(f"{name.rpartition('/')[2]}.onnx"))
+    out = named or (folder / EXPORT if folder else Path(f"{name.rpartition('/')[2]}.onnx"))
     if out.suffix.lower() != ".onnx":
         raise CommandError(f"--out must be a .onnx file, not {out}.")
-    check_writable([out], overwrite)
+    output = Output.of_export(out, overwrite, is_named=named is not None)
+    output.check()
     model = open_model(name, size)
     if any(isinstance(recipe, Route) for recipe in recorded_recipes(model.state_dict())):
         raise CommandError(f"{name} is routed: which views it runs depends on the image. Export a model with FME.")
@@ -42,7 +44,6 @@ def run_export(name: str, out: Path | None, size: int | None, overwrite: bool) -
             input_names=["images"],
             output_names=["logits"],
             dynamic_shapes=({0: "batch"},),
-            dynamo=True,
             verbose=False,
         )
     assert program is not None
@@ -51,9 +52,9 @@ def run_export(name: str, out: Path | None, size: int | None, overwrite: bool) -
     program.model.metadata_props.update(preprocessing=json.dumps(config), label_names=json.dumps(names))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of this machine.
-    with replacing(out) as partial, explained(f"The ONNX form of {name} failed, and was not saved"):
-        partial.write_bytes(program.model_proto.SerializeToString())
-        difference = _largest_difference(model, partial, config["input_size"])
+    with output.saving() as staging, explained(f"The ONNX form of {name} failed, and was not saved"):
+        (staging / out.name).write_bytes(program.model_proto.SerializeToString())
+        difference = _largest_difference(model, staging / out.name, config["input_size"])
     shape = ", ".join(map(str, config["input_size"]))
     typer.echo(f"Saved {printable(out)}: images (batch, {shape}) to logits (batch, {labels.count}).")
     batches = " and ".join(map(str, _CHECKED_BATCHES))
@@ -77,8 +78,7 @@ def _quiet() -> Iterator[None]:
     """The exporter reports on its own internals through every channel."""
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(logging.NOTSET)

@@ -1,25 +1,13 @@
-"""Writing results: never over an earlier one unasked, and so that a kill leaves the old file or the new one."""
+"""Writing files so that a failure or a kill leaves the old ones or the new ones, and never a mixture."""
 
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from anyangle_cli._errors import CommandError
-
-
-def check_writable(paths: Iterable[Path], overwrite: bool) -> None:
-    """Before the work, so that none of it is lost."""
-    for path in paths:
-        if path.is_dir():
-            raise CommandError(f"{path} is a folder. Choose another --out.")
-        if path.exists() and not overwrite:
-            raise CommandError(f"{path} exists already. Choose another --out, or pass --overwrite.")
-        nearest = next(above for above in path.absolute().parents if above.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise CommandError(f"Cannot write {path}: {nearest} is no folder that can be written to.")
 
 
 @contextlib.contextmanager
@@ -29,8 +17,7 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
+        _flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -39,3 +26,73 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, data: Any) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(data, indent=1), encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Replaces several files of a folder together.
+
+    The new files are written in a hidden folder. The old ones move into it, and the new ones out. Until the last has
+    moved, a journal names them all, so that `clear` can move them back, in this process or in a later one.
+    """
+
+    folder: Path
+    names: Sequence[str]
+    """Of the new files. The first leaves first and arrives last, so whoever finds it finds the rest too."""
+
+    @property
+    def _stage(self) -> Path:
+        return self.folder / f".{self.names[0]}.saving"
+
+    @property
+    def _journal(self) -> Path:
+        return self._stage / "journal.json"
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """The folder in which to write the new files, before `commit`."""
+        made = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
+        try:
+            for part in ("new", "old"):
+                (self._stage / part).mkdir(parents=True, exist_ok=True)
+            yield self._stage / "new"
+        finally:
+            self.clear()
+            with contextlib.suppress(OSError):  # Only a failure leaves them empty.
+                for folder in made:
+                    folder.rmdir()
+
+    def commit(self, old: Sequence[str]) -> None:
+        """Put the new files in place, and delete those that `old` names."""
+        for name in self.names:
+            _flush(self._stage / "new" / name)
+        if len(self.names) == 1 and set(old) <= set(self.names):  # One step, so the file is never absent.
+            (self._stage / "new" / self.names[0]).replace(self.folder / self.names[0])
+            return
+        write_json(self._journal, {"old": list(old), "new": list(self.names)})
+        for source, target in self._moves():
+            source.rename(target)
+        self._journal.unlink()
+
+    def clear(self) -> None:
+        """Undo a commit that did not finish, and delete the hidden folder."""
+        if self._journal.exists():
+            for source, target in reversed(self._moves()):
+                if os.path.lexists(target) and not os.path.lexists(source):
+                    target.rename(source)
+            self._journal.unlink()
+        shutil.rmtree(self._stage, ignore_errors=True)
+
+    def _moves(self) -> list[tuple[Path, Path]]:
+        names = {
+            part: [Path(name).name for name in each] for part, each in json.loads(self._journal.read_bytes()).items()
+        }
+        return [
+            *((self.folder / name, self._stage / "old" / name) for name in names["old"]),
+            *((self._stage / "new" / name, self.folder / name) for name in reversed(names["new"])),
+        ]
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())

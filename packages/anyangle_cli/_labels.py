@@ -13,7 +13,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from anyangle._checks import listing
 from anyangle_cli._errors import CommandError, explained
 
-ClassMap = Mapping[str, int | str]
+type ClassMap = Mapping[str, int | str]
 """From a folder's name to an index or a name among the model's labels."""
 
 
@@ -44,26 +44,37 @@ class Labels:
         name = self.names.get(index, f"class {index}")
         return self.descriptions.get(name, name)
 
+    def has_all(self, classes: Sequence[str]) -> bool:
+        return set(classes) <= set(self.names.values())
+
     def indices(self, classes: Sequence[str], class_map: ClassMap | None, model: str) -> dict[str, int]:
-        """By the model's own names if it has one for every class, and otherwise by the class map."""
+        """Each class goes where the class map sends it, or else to the model's label of the same name."""
         by_name = {name: index for index, name in self.names.items()}
-        if not (unknown := [name for name in classes if name not in by_name]):
-            return {name: by_name[name] for name in classes}
-        if class_map is None:
+        if unknown := [name for name in classes if name not in by_name and name not in (class_map or {})]:
+            if class_map is not None:
+                raise CommandError(f"The class map lacks {listing(unknown)}.")
             known = f"its labels are named like {next(iter(by_name))!r}" if by_name else "it saved no label names"
             raise CommandError(
                 f"{model} has no label for the class folder {unknown[0]!r}: {known}. Pass --class-map, or --no-labels."
             )
-        if missing := [name for name in unknown if name not in class_map]:
-            raise CommandError(f"The class map lacks {listing(missing)}.")
         indices = {}
         for name in classes:
-            label = class_map.get(name, name)
+            label = (class_map or {}).get(name, name)
             index = by_name.get(label, -1) if isinstance(label, str) else label
             if not 0 <= index < self.count:
                 raise CommandError(f"The class map sends {name!r} to {label!r}, which is none of {model}'s labels.")
             indices[name] = index
         return indices
+
+
+def check_class_map(class_map: ClassMap, classes: Sequence[str]) -> list[str]:
+    """Notes on the entries that go unused, which may be misspelt. It raises if all of them do."""
+    unused = [name for name in class_map if name not in classes]
+    if len(unused) == len(class_map):
+        raise CommandError(
+            f"The class map names none of the class folders. It has {listing(unused)}, and they are {listing(classes)}."
+        )
+    return [f"Passed over the class map's entries that name no class folder: {listing(unused)}."] if unused else []
 
 
 def read_class_map(path: Path) -> ClassMap:
@@ -72,8 +83,11 @@ def read_class_map(path: Path) -> ClassMap:
     with explained(f"Cannot read the class map {path}"):
         if path.suffix.lower() == ".json":
             pairs = json.loads(path.read_bytes(), object_pairs_hook=tuple)
-            if not isinstance(pairs, tuple) or not all(type(label) in (int, str) for _, label in pairs):
+            if not isinstance(pairs, tuple):
                 raise ValueError('it must be one object of indices or names, as in {"cat": 281, "dog": "n02099601"}.')
+            for name, label in pairs:
+                if type(label) not in (int, str):
+                    raise ValueError(f"it sends {name!r} to {label!r}, which is neither a whole number nor a name.")
         else:
             lines = path.read_text(encoding="utf-8-sig").rstrip().splitlines()
             if blank := [number for number, line in enumerate(lines, 1) if not line.strip()]:

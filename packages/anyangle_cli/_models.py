@@ -1,8 +1,6 @@
 """Opening a model by its timm name or its folder, and saving one so that timm opens it."""
 
 import difflib
-import json
-import shutil
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,9 +16,7 @@ from torch import nn
 
 import anyangle_timm  # noqa: F401
 from anyangle_cli._errors import CommandError, explained
-from anyangle_cli._files import check_writable, replacing
-
-_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+from anyangle_cli._ownership import CONFIG
 
 
 def default_device() -> torch.device:
@@ -34,9 +30,8 @@ def open_model(
     source = _timm_source(name)
     with explained(f"Cannot open the model {name}"):
         model: Any = timm.create_model(source, pretrained=pretrained, **(options or {})).eval()
-        # Older releases of timm save only the arguments that they are handed.
-        saved = json.loads((folder / _CONFIG).read_bytes()) if (folder := folder_of(name)) else {}
-    model.arguments_to_save = {**(saved.get("model_args") or {}), **(options or {})}
+    # timm saves drop rates only when it is handed them.
+    model.arguments_to_save = {**model.pretrained_model_args, **(options or {})}
     _describe_input(model, size)
     return model
 
@@ -56,7 +51,7 @@ def _describe_input(model: Any, size: int | None) -> None:
 def folder_of(name: str) -> Path | None:
     """The saved folder that a name stands for. One that is named like a timm model comes before that model."""
     folder = Path(name.removeprefix("local-dir:"))
-    return folder if (folder / _CONFIG).is_file() else None
+    return folder if (folder / CONFIG).is_file() else None
 
 
 def _timm_source(name: str) -> str:
@@ -65,7 +60,7 @@ def _timm_source(name: str) -> str:
     if is_model(name) or name.startswith("hf-hub:"):
         return name
     if Path(name).exists():
-        raise CommandError(f"{name} is no saved model, which is a folder with a {_CONFIG}.")
+        raise CommandError(f"{name} is no saved model, which is a folder with a {CONFIG}.")
     close = difflib.get_close_matches(name, list_models(), n=1)
     guess = f" Did you mean {close[0]}?" if close else ""
     raise CommandError(f"Unknown model {name}: it is neither a timm name nor a saved folder.{guess}")
@@ -82,24 +77,14 @@ def check_runs(model: nn.Module, name: str) -> None:
         model(torch.zeros(2, *shape, device=next(model.parameters()).device))
 
 
-def check_model_folder(out: Path, source: str, overwrite: bool) -> None:
+def check_not_source(out: Path, source: str) -> None:
     if (folder := folder_of(source)) and out.exists() and folder.samefile(out):
         raise CommandError(f"--out is the folder of the model itself, {out}. Choose another.")
-    check_writable([out / _CONFIG, out / _WEIGHTS], overwrite)
 
 
-def save_model(model: Any, out: Path) -> None:
+def save_model(model: Any, folder: Path) -> None:
     model.cpu().to(memory_format=torch.contiguous_format)
     labels = {key: model.pretrained_cfg.get(key) for key in ("label_names", "label_descriptions")}
     arguments = {key: value for key, value in model.arguments_to_save.items() if key != "num_classes"}
-    staging = out / ".saving"  # One name, so that the next run clears what a kill leaves.
-    try:
-        with explained(f"Cannot save the model in {out}"):
-            save_for_hf(model, str(staging), labels, arguments, safe_serialization=True)
-        # Without its config the folder is no model, so an old config never meets the new weights.
-        (out / _CONFIG).unlink(missing_ok=True)
-        for name in (_WEIGHTS, _CONFIG):
-            with replacing(out / name) as partial:
-                (staging / name).replace(partial)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    with explained("Cannot save the model"):
+        save_for_hf(model, str(folder), labels, arguments, safe_serialization=True)

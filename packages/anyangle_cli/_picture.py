@@ -1,12 +1,13 @@
 """The demo's picture: each photo at its four turns, with each model's answer."""
 
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from PIL import Image
+
+from anyangle_cli._ownership import demo_size
 
 TURNS = (0, 90, 180, 270)
 _SAME, _CHANGED = "#14532d", "#b91c1c"
@@ -28,8 +29,8 @@ class Comparison(NamedTuple):
 
 
 def save_picture(comparisons: Sequence[Comparison], path: Path) -> None:
-    height = 2.45 * len(comparisons) + 0.75
-    figure = Figure(figsize=(10, height))
+    width, height = (pixels / 100 for pixels in demo_size(len(comparisons)))
+    figure = Figure(figsize=(width, height))
     figure.suptitle(
         "Label and confidence at each quarter turn. Red: the label differs from the upright one.", y=1 - 0.12 / height
     )
@@ -49,5 +50,4 @@ def save_picture(comparisons: Sequence[Comparison], path: Path) -> None:
             for axes, answer in zip(row, answers, strict=True):
                 colour = _SAME if answer.label == answers[0].label else _CHANGED
                 axes.text(0.5, below, str(answer), transform=axes.transAxes, ha="center", color=colour)
-    figure.savefig(drawn := io.BytesIO(), format="png", dpi=100)
-    path.write_bytes(drawn.getvalue())
+    figure.savefig(path, format="png", dpi=100)

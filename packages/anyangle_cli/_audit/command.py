@@ -15,18 +15,20 @@ from anyangle._audit.measure import check_angles
 from anyangle_cli._audit.advice import recommend
 from anyangle_cli._audit.findings import Example, Finding, summary
 from anyangle_cli._audit.report import COLOURS, render_report
-from anyangle_cli._errors import CommandError, explained, printable
+from anyangle_cli._errors import CommandError, explained, note, printable
 from anyangle_cli._examples import FileExamples, check_readable
-from anyangle_cli._files import check_writable, replacing, write_json
+from anyangle_cli._files import write_json
 from anyangle_cli._folders import Folder, scan
-from anyangle_cli._labels import ClassMap, Labels, read_class_map
+from anyangle_cli._labels import Labels, check_class_map, read_class_map
 from anyangle_cli._models import check_runs, data_config, default_device, open_model
+from anyangle_cli._output import Output
+from anyangle_cli._ownership import AUDIT, REPORT
 from anyangle_cli._progress import shown
 from anyangle_cli._training.batches import HeldOutBatches
 
 _WORST_SHOWN = 8
 
-Subject = tuple[str, nn.Module, FileExamples]
+type Subject = tuple[str, nn.Module, FileExamples]
 
 
 @dataclass(frozen=True)
@@ -44,27 +46,27 @@ class AuditCommand:
     overwrite: bool
 
     def run(self) -> None:
-        page, record = self.out / "report.html", self.out / "audit.json"
         self._check_arguments()
-        check_writable([page, record], self.overwrite)
+        output = Output.of_audit(self.out, self.overwrite)
+        output.check()
         folder = scan(self.data)
+        note(*folder.passed_over)
         classes = folder.classes() if self.labels else []
         folder = folder.at_most(self.most)
-        class_map = read_class_map(self.class_map) if self.class_map else None
-        subjects = [self._subject(name, folder, classes, class_map) for name in self.models]
+        subjects = self._subjects(folder, classes)
         check_readable(folder.root, folder.files)
 
         findings = [Finding(subject[0], self._measure(*subject), Labels.of(subject[1])) for subject in subjects]
         advice = recommend(findings)
         report = render_report(str(self.data), findings, self._worst_images(subjects, findings), advice)
         models = [_as_data(finding, folder) for finding in findings]
-        write_json(record, {"data": str(self.data), "models": models, "recommendation": advice})
-        with replacing(page) as partial:
-            partial.write_text(report, encoding="utf-8")
+        with output.saving() as staging:
+            write_json(staging / AUDIT, {"data": str(self.data), "models": models, "recommendation": advice})
+            (staging / REPORT).write_text(report, encoding="utf-8")
 
         console = Console(markup=False, emoji=False, highlight=False)
         console.print(_table(findings))
-        for line in (f"Wrote {page} and {record}", "", *advice):
+        for line in (f"Wrote {self.out / REPORT} and {self.out / AUDIT}", "", *advice):
             console.print(printable(line), soft_wrap=True)
 
     def _check_arguments(self) -> None:
@@ -75,14 +77,26 @@ class AuditCommand:
         with explained("Bad --angles"):
             check_angles(self.angles)
 
-    def _subject(self, name: str, folder: Folder, classes: Sequence[str], class_map: ClassMap | None) -> Subject:
-        model, labels = open_model(name, self.size).to(default_device()), None
-        if classes:
-            labels = folder.labels(Labels.of(model).indices(classes, class_map, name))
-        elif class_map:
-            raise CommandError(f"{self.data} has no class folders for --class-map to map.")
-        check_runs(model, name)
-        return name, model, FileExamples.of(folder.root, folder.files, labels, data_config(model))
+    def _subjects(self, folder: Folder, classes: Sequence[str]) -> list[Subject]:
+        class_map = None
+        if self.class_map:
+            if not classes:
+                raise CommandError(f"{self.data} has no class folders for --class-map to map.")
+            class_map = read_class_map(self.class_map)
+            note(*check_class_map(class_map, classes))
+        models = [open_model(name, self.size).to(default_device()) for name in self.models]
+        # If some model needs the map, its indices are that model's, and would be wrong for one with its own names.
+        is_needed = not all(Labels.of(model).has_all(classes) for model in models)
+        subjects = []
+        for name, model in zip(self.models, models, strict=True):
+            known, its_map = Labels.of(model), class_map
+            if class_map and is_needed and known.has_all(classes):
+                note(f"{name} has a label for every class folder, so --class-map applies only to the other models.")
+                its_map = None
+            labels = folder.labels(known.indices(classes, its_map, name)) if classes else None
+            check_runs(model, name)
+            subjects.append((name, model, FileExamples.of(folder.root, folder.files, labels, data_config(model))))
+        return subjects
 
     def _measure(self, name: str, model: nn.Module, examples: FileExamples) -> Audit:
         batches = HeldOutBatches(examples, self.batch_size)

@@ -1,33 +1,38 @@
 """The state of an unfinished run, as tensors and plain data."""
 
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from anyangle_cli._errors import CommandError
+from anyangle_cli._errors import CommandError, explained
 from anyangle_cli._files import replacing
 
 
+class OtherRunError(CommandError):
+    """The checkpoint is sound, and was written with other settings or images."""
+
+    def __init__(self, path: Path, differences: str) -> None:
+        super().__init__(
+            f"{path} belongs to another run: {differences}. Repeat that command to resume, choose another --out, or "
+            "pass --overwrite."
+        )
+        self.differences = differences
+
+
 def save_checkpoint(path: Path, run: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replacing(path) as partial, partial.open("wb") as file, explained(f"Cannot write {path}"):
         torch.save({"run": dict(run), **state}, file)
 
 
 def load_checkpoint(path: Path, run: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The saved state, if there is one. It must belong to the run that `run` describes."""
+    """The saved state, if there is one. Whatever it recorded of its run must agree with `run`."""
     if not path.exists():
         return None
-    try:
+    with explained(f"Cannot read the checkpoint {path}"):
         state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         saved = dict(state["run"])
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, TypeError, ValueError) as error:
-        raise CommandError(f"{path} is damaged, or is no checkpoint. Delete it to start again.") from error
-    if changed := [f"{key} was {saved.get(key)}, not {value}" for key, value in run.items() if saved.get(key) != value]:
-        raise CommandError(
-            f"{path} belongs to another run: {'; '.join(changed)}. Repeat that command to resume, choose another "
-            "--out, or pass --overwrite."
-        )
+    if changed := [f"{key} was {was}, not {run.get(key)}" for key, was in saved.items() if run.get(key) != was]:
+        raise OtherRunError(path, "; ".join(changed))
     return state

@@ -8,10 +8,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from anyangle_cli._files import replacing
+from anyangle_cli._ownership import CURVES_SIZE
 
 
 def save_curves(history: Sequence[Mapping[str, Any]], path: Path) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = Figure(figsize=(CURVES_SIZE[0] / 100, CURVES_SIZE[1] / 100), layout="constrained")
     epochs = [epoch["epoch"] for epoch in history]
     charts = {"loss": ("cross entropy", 1), "top1": ("accuracy, %", 100)}
     for axes, (key, (title, factor)) in zip(figure.subplots(1, 2), charts.items(), strict=True):

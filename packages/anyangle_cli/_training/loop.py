@@ -1,6 +1,5 @@
 """Training in one process or many, with checkpoints that a killed run goes on from."""
 
-import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -17,14 +16,14 @@ from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
 from anyangle._hosts import trains_in_any_layout
-from anyangle_cli._errors import CommandError
+from anyangle_cli._errors import CommandError, explained, note
 from anyangle_cli._progress import shown
 from anyangle_cli._training.batches import Examples, HeldOutBatches, Share, TrainingBatches, loader, seed_from
-from anyangle_cli._training.checkpoint import load_checkpoint, save_checkpoint
+from anyangle_cli._training.checkpoint import OtherRunError, load_checkpoint, save_checkpoint
 from anyangle_cli._training.scores import evaluate, means, no_totals, totals_of
 from anyangle_cli._training.settings import Precision, Settings
 
-Epoch = dict[str, Any]
+type Epoch = dict[str, Any]
 """Its number, its `train` and `validation` scores, and the time spent on training steps so far."""
 
 
@@ -88,15 +87,27 @@ class Trainer:
         self.parts |= {"scaler": accelerator.scaler} if accelerator.scaler else {}
         self.run = {**self.identity, **asdict(settings), "processes": self.share.processes}
         self.progress = _Progress()
-        state = None
-        with contextlib.suppress(*[CommandError] if self.replace_other_run else []):
+        self._resume()
+        self.totals = no_totals(accelerator.device)
+        self.optimiser = accelerator.prepare_optimizer(optimiser)
+
+    def _resume(self) -> None:
+        tell = self.accelerator.on_main_process(note)
+        try:
             state = load_checkpoint(self.checkpoint, self.run)
-        if state:
+        except OtherRunError as error:
+            if not self.replace_other_run:
+                raise
+            tell(f"Starting again, since {self.checkpoint} belongs to another run: {error.differences}.")
+            return
+        if state is None:
+            return
+        with explained(f"Cannot resume from {self.checkpoint}"):
             self.progress = _Progress(**state["progress"])
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
-        self.totals = no_totals(accelerator.device)
-        self.optimiser = accelerator.prepare_optimizer(optimiser)
+        if unknown := [key for key in self.run if key not in state["run"]]:
+            tell(f"{self.checkpoint} does not record these, so they are taken as unchanged: {', '.join(unknown)}.")
 
     def train(self) -> list[Epoch]:
         progress, remaining = self.progress, range(self.progress.step, self.steps)
