@@ -1,6 +1,7 @@
 """Small folders and models for the command's tests."""
 
 import numpy as np
+import pytest
 import timm
 import torch
 from PIL import Image
@@ -33,6 +34,25 @@ def refuses(message, *arguments, leaving):
     assert message in result.stderr
     assert result.stderr.count("\n") == 1, result.stderr
     assert contents(leaving) == before
+
+
+class Killed(BaseException):
+    pass
+
+
+def killed(monkeypatch, owner, name, call, *arguments):
+    """Run the command up to that call of a function."""
+    real, calls = getattr(owner, name), iter(range(1, 1000))
+
+    def dying(*args, **kwargs):
+        if next(calls) == call:
+            raise Killed
+        return real(*args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, dying)
+        with pytest.raises(Killed):
+            succeeds(*arguments)
 
 
 def contents(folder):

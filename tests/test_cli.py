@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import skimage.data
 import tifffile
 import timm
+from matplotlib.figure import Figure
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -14,6 +16,9 @@ from anyangle_cli import _demo, _images
 from anyangle_cli._app import app
 from anyangle_cli._errors import CommandError
 from anyangle_cli._images import read_image
+from anyangle_cli._ownership import demo_size, is_ours
+from anyangle_cli._training.curves import save_curves
+from cli_support import refuses
 
 
 def answers(output):
@@ -80,6 +85,25 @@ def test_bad_input_gives_one_line(demo, tmp_path, arguments, message):
     assert message in result.stderr
     assert result.stderr.count("\n") == 1
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_demo_redraws_only_its_own_picture(demo, tmp_path, monkeypatch):
+    monkeypatch.setattr(_demo, "_pretrained", lambda name: timm.create_model("test_resnet").eval())
+    assert [demo("coffee.png").exit_code for _ in range(2)] == [0, 0]
+    save_curves([{"epoch": 1, "train": {"loss": 1, "top1": 1}}], tmp_path / "curves.png")
+    for name in ("anyangle-demo.png", "mine.png"):
+        shutil.copy("coffee.png", name)
+    refuses("not even --overwrite", "demo", "--overwrite", leaving=tmp_path)
+    for name in ("mine.png", "curves.png"):
+        refuses("exists already", "demo", "--out", name, leaving=tmp_path)
+    assert demo("coffee.png", "--out", "mine.png", "--overwrite").exit_code == 0
+    assert read_image(tmp_path / "mine.png").width == 1000
+
+
+@pytest.mark.parametrize("photos", range(1, _demo.MOST_IMAGES + 1))
+def test_the_demos_picture_is_ours_at_any_height(tmp_path, photos):
+    Figure(figsize=[pixels / 100 for pixels in demo_size(photos)]).savefig(tmp_path / "picture.png", dpi=100)
+    assert is_ours(tmp_path / "picture.png")
 
 
 def test_an_oversized_image_is_refused(demo, monkeypatch):

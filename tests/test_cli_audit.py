@@ -3,6 +3,7 @@ import re
 import shutil
 import unicodedata
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from anyangle_cli._folders import scan
 from anyangle_cli._images import read_image
 from anyangle_cli._labels import read_class_map
 from anyangle_cli._models import data_config
-from cli_support import COLOURS, colour_folder, refuses, reopened, saved_model, succeeds
+from cli_support import COLOURS, colour_folder, refuses, reopened, run, saved_model, succeeds
 
 
 def always_first(model):
@@ -37,8 +38,7 @@ def _workplace(tmp_path, monkeypatch):
 
 def audited(*arguments, data="data"):
     output = succeeds("audit", *arguments, "--data", data, "--out", "out", "--angles", 8, "--overwrite")
-    with open("out/audit.json", encoding="utf-8") as file:  # noqa: PTH123
-        return json.load(file), output
+    return json.loads(Path("out/audit.json").read_bytes()), output
 
 
 class Page(HTMLParser):
@@ -111,6 +111,43 @@ def test_class_maps(tmp_path, file, content):
     assert audited("model", "--class-map", file, data="german")[0]["models"][0]["accuracy"]["upright"] == 0.75
 
 
+def upright_accuracies(*arguments):
+    result = run("audit", *arguments, "--data", "data", "--out", "out", "--angles", 4, "--class-map", "map.json")
+    assert result.exit_code == 0, result.output
+    found = json.loads(Path("out/audit.json").read_bytes())["models"]
+    return [model["accuracy"]["upright"] for model in found], result.stderr
+
+
+@pytest.mark.parametrize(
+    ("class_map", "sixths"),
+    [({"blue": "red"}, 4), ({"red": "blue"}, 0), ({"red": 0, "green": 0, "blue": 0}, 6)],
+)
+def test_a_class_map_comes_before_the_models_own_names(class_map, sixths):
+    Path("map.json").write_text(json.dumps(class_map))
+    assert upright_accuracies("model") == ([pytest.approx(sixths / 6)], "")
+
+
+def test_a_class_map_for_one_model_spares_another_and_says_so():
+    saved_model("foreign", ["x", "y", "z"], change=always_first)
+    Path("map.json").write_text('{"red": 0, "green": 0, "blue": 1}')
+    accuracies, said = upright_accuracies("foreign", "model")
+    assert accuracies == pytest.approx([4 / 6, 2 / 6])
+    assert "model has a label for every class folder, so --class-map applies only to the other" in said
+
+
+def test_unused_entries_of_a_class_map_are_named():
+    Path("map.json").write_text('{"red": 0, "Blue": 0}')
+    assert "name no class folder: 'Blue'" in upright_accuracies("model")[1]
+
+
+@pytest.mark.parametrize("command", ["audit", "train"])
+@pytest.mark.parametrize("content", ["", "cat\ndog"])
+def test_a_class_map_of_other_folders_is_refused(tmp_path, command, content):
+    Path("map.txt").write_text(content)
+    arguments = "model --data data --out out --class-map map.txt"
+    refuses("names none of the class folders", command, *arguments.split(), leaving=tmp_path)
+
+
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
@@ -118,7 +155,7 @@ def test_class_maps(tmp_path, file, content):
         ("map.txt", "a\nb\na", "'a' twice"),
         ("map.json", '{"a": 1, "a": 2}', "'a' twice"),
         ("map.json", '["a"]', "one object"),
-        ("map.json", '{"a": 1.5}', "one object"),
+        ("map.json", '{"a": 1.5}', "sends 'a' to 1.5"),
     ],
 )
 def test_unclear_class_maps(tmp_path, file, content, message):
@@ -215,7 +252,7 @@ def test_bad_input_gives_one_line(tmp_path, arguments, message):
     (tmp_path / "broken/model.safetensors").write_text("half")
     (tmp_path / "pickled/model.safetensors").unlink()
     torch.save({"fc.weight": MakesAFile()}, "pickled/pytorch_model.bin")
-    (tmp_path / "earlier/report.html").write_text("mine")
+    (tmp_path / "earlier/report.html").write_text("<title>Rotation audit of data</title>")
     (tmp_path / "map.json").write_text('{"red": 1, "blue": 2}')
     (tmp_path / "cut/red/0.png").write_bytes((tmp_path / "data/red/0.png").read_bytes()[:900])
     shutil.copy("data/red/0.png", "loose")

@@ -29,7 +29,7 @@ from anyangle_cli._training.batches import Share, TrainingBatches
 from anyangle_cli._training.loop import Trainer, start_accelerator
 from anyangle_cli._training.settings import Settings
 from anyangle_cli._training.split import hold_out
-from cli_support import COLOURS, colour_folder, refuses, reopened, same_weights, saved_model, succeeds
+from cli_support import COLOURS, colour_folder, killed, refuses, reopened, run, same_weights, saved_model, succeeds
 
 SHORT = "train model --data data --epochs 2 --batch-size 6 --val-fraction 0.25"
 RANDOM = f"{SHORT} --recipe FME --recipe SDropout(p=0.3) --transform C --randaugment 5 --flip --checkpoint-seconds 0"
@@ -74,6 +74,7 @@ def test_it_learns_and_timm_opens_the_result(tmp_path):
     ("names", "options", "result", "is_kept"),
     [
         (["red", "blue", "green"], [], ["red", "blue", "green"], True),
+        (["green", "red", "blue"], ["--class-map", "map.txt"], ["green", "red", "blue"], True),
         (["x", "y", "z"], [], ["blue", "green", "red"], False),
         (["x", "y", "z"], ["--class-map", "map.txt"], ["x", "y", "z"], True),
     ],
@@ -113,25 +114,6 @@ def test_the_result_remembers_its_input(arguments, shape):
     succeeds("audit", "out", "--data", "data", "--out", "out", "--angles", 4, "--most", 1)
 
 
-class Killed(BaseException):
-    pass
-
-
-def killed(monkeypatch, owner, name, call, *arguments):
-    """Run the command up to that call of a function."""
-    real, calls = getattr(owner, name), iter(range(1, 1000))
-
-    def dying(*args, **kwargs):
-        if next(calls) == call:
-            raise Killed
-        return real(*args, **kwargs)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, name, dying)
-        with pytest.raises(Killed):
-            succeeds(*arguments)
-
-
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     succeeds(*RANDOM.split(), "--out", "unbroken")
     arguments = *RANDOM.split(), "--out", "broken"
@@ -152,12 +134,77 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, 
     assert not same_weights(tmp_path / "broken", tmp_path / "unbroken")
 
 
-def test_a_damaged_checkpoint_needs_overwrite(tmp_path):
-    Path("out").mkdir()
-    torch.save({"run": Path("an object")}, "out/checkpoint.pt")
-    refuses("is damaged", *SHORT.split(), "--out", "out", leaving=tmp_path)
-    succeeds(*SHORT.split(), "--out", "out", "--overwrite")
-    assert len(history("out")) == 2
+def swap(one, other):
+    Path(one).rename("between")
+    Path(other).rename(one)
+    Path("between").rename(other)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda: swap("data/red", "data/blue"), "--val val", "images' content"),
+        (lambda: shutil.copy("data/red/0.png", "data/red/1.png"), "--val val", "images' content"),
+        (lambda: swap("val/red", "val/blue"), "--val val", "validation images"),
+        (lambda: shutil.rmtree("val/red"), "--val val", "validation images"),
+        (lambda: None, "--val data", "validation images"),
+        (lambda: None, "--val-fraction 0", "validation images"),
+        (lambda: saved_model("model", ["c", "b", "a"]), "--val val", "saved model"),
+    ],
+    ids=["classes", "image", "val classes", "fewer val", "other val", "no val", "model"],
+)
+def test_resuming_notices_changed_inputs(tmp_path, monkeypatch, change, options, message):
+    colour_folder(tmp_path / "val", each=2)
+    for file in tmp_path.glob("*/*/*.png"):  # So that all have one size.
+        with Image.open(file) as image:
+            image.copy().save(file, "BMP")
+    killed(monkeypatch, Trainer, "_step", 2, *SHORT.split(), "--out", "out", "--val", "val", "--checkpoint-seconds", 0)
+    change()
+    refuses(message, *SHORT.split(), "--out", "out", *options.split(), leaving=tmp_path)
+
+
+def test_resuming_accepts_the_same_images_from_another_place(monkeypatch):
+    killed(monkeypatch, Trainer, "_step", 6, *SHORT.split(), "--out", "out", "--checkpoint-seconds", 0)
+    shutil.copytree("data", "moved", copy_function=shutil.copyfile)
+    assert "Resuming at step 5 of 6" in succeeds(*SHORT.split(), "--out", "out", "--data", "moved")
+
+
+def test_a_checkpoint_that_records_less_resumes_and_says_so(monkeypatch):
+    killed(monkeypatch, Trainer, "_step", 6, *SHORT.split(), "--out", "out", "--checkpoint-seconds", 0)
+    state = torch.load("out/checkpoint.pt")
+    del state["run"]["the validation images' digest"]
+    torch.save(state, "out/checkpoint.pt")
+    result = run(*SHORT.split(), "--out", "out")
+    assert (result.exit_code, "Resuming at step 5" in result.stdout) == (0, True)
+    assert "taken as unchanged: the validation images' digest." in result.stderr
+
+
+def test_overwrite_starts_another_run_again_and_checks_its_images(tmp_path, monkeypatch):
+    arguments = *SHORT.split(), "--out", "out", "--epochs", 1, "--checkpoint-seconds", 0
+    killed(monkeypatch, Trainer, "_step", 2, *arguments)
+    Path("data/red/new.png").write_text("no image")
+    result = run(*arguments, "--overwrite")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "new.png as an image" in result.stderr
+    Path("data/red/new.png").unlink()
+    result = run(*arguments, "--overwrite", "--seed", 1)
+    assert (result.exit_code, "Resuming" in result.stdout) == (0, False)
+    assert "Starting again" in result.stderr
+    assert "seed was 0, not 1" in result.stderr
+
+
+def test_a_checkpoint_that_does_not_fit_in_memory_is_not_given_up(tmp_path, monkeypatch):
+    arguments = *SHORT.split(), "--out", "out", "--checkpoint-seconds", 0, "--overwrite"
+    killed(monkeypatch, Trainer, "_step", 2, *arguments)
+    load = torch.load
+    monkeypatch.setattr(torch, "load", lambda *a, **k: load(*a, **k) if k.get("mmap") else torch.empty(2**60))
+    refuses("Out of memory", *arguments, leaving=tmp_path)
+
+
+def test_drop_rates_survive_a_second_command():
+    succeeds("convert", "model", "--out", "first", "--model-option", "drop_rate=0.25")
+    succeeds("train", "first", "--data", "data", "--out", "second", "--epochs", 1)
+    assert reopened("second").drop_rate == 0.25
 
 
 def launch(launcher, *arguments):
