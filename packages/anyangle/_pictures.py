@@ -1,10 +1,22 @@
-"""What Pillow would lose of a file without a word. Only the command and the Detectron2 mapper hand it images."""
+"""What Pillow would lose of a file, or trip on. Only the command and the Detectron2 mapper hand it images."""
 
 import contextlib
 from typing import Any
 
-_SUBFILE_TYPE, _BITS_PER_SAMPLE, _PHOTOMETRIC = 254, 258, 262
+_SUBFILE_TYPE, _BITS_PER_SAMPLE, _PHOTOMETRIC, _ORIENTATION = 254, 258, 262, 274
 _MASK, _WHITE_IS_ZERO = 4, 0
+_TO_UPRIGHT = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
+"""Each EXIF orientation's member of `PIL.Image.Transpose`, by its number: the core does not import Pillow."""
+
+
+def upright(image: Any) -> Any:
+    """By its EXIF tag. Pillow's `exif_transpose` also writes the other tags back, and fails on a mistyped one."""
+    image.load()  # This turns a TIFF, and drops its tag.
+    try:
+        turn = _TO_UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+    except (IndexError, SyntaxError) as error:
+        raise ValueError("its EXIF data is damaged, so its orientation is unknown. Save it again") from error
+    return image if turn is None else image.transpose(turn)
 
 
 def in_8_bits(stored: Any) -> Any:

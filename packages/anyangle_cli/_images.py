@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from PIL import ExifTags, Image
+from PIL import Image
 from pillow_heif import register_heif_opener
 
-from anyangle._pictures import in_8_bits
+from anyangle._pictures import in_8_bits, upright
 from anyangle_cli._errors import CommandError, explained
 
 register_heif_opener(thumbnails=False)  # Or `draft` would read the thumbnail, and never check the photo itself.
@@ -17,16 +17,6 @@ _NOT_PICTURES = {".bin", ".bufr", ".eps", ".grib", ".h5", ".hdf", ".mpeg", ".mpg
 SUFFIXES = {
     suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN or kind == "MPO"
 } - _NOT_PICTURES
-
-_TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def read_image(path: Path, least_side: int | None = None) -> Image.Image:
@@ -54,15 +44,5 @@ def _decoded(path: Path, least_side: int | None) -> Image.Image:
             raise ValueError(f"it has {stored.width}×{stored.height} pixels, and the limit is {MOST_PIXELS:,}")
         if least_side:
             stored.draft(None, (least_side, least_side))
-        image = _upright(in_8_bits(stored))
+        image = upright(in_8_bits(stored))
         return image.convert("RGBA" if image.has_transparency_data else "RGB")
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also writes every other tag back, and fails on any that has the wrong type."""
-    image.load()  # This turns a TIFF, and drops its tag.
-    try:
-        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (IndexError, SyntaxError) as error:
-        raise ValueError("its EXIF data is damaged, so its orientation is unknown. Save it again") from error
-    return image if turn is None else image.transpose(turn)
