@@ -6,7 +6,7 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.data import build_detection_test_loader, build_detection_train_loader, detection_utils, transforms
 from detectron2.engine import DefaultTrainer, hooks
-from detectron2.evaluation import COCOEvaluator, DatasetEvaluators, RotatedCOCOEvaluator
+from detectron2.evaluation import DatasetEvaluators
 
 from anyangle._checks import check_choice
 from anyangle_detectron2._checkpoints import Checkpointer
@@ -14,7 +14,9 @@ from anyangle_detectron2._config import blaming, head_keys
 from anyangle_detectron2._data.coco import keypoint_flip_of
 from anyangle_detectron2._data.evaluation import SemanticEvaluator
 from anyangle_detectron2._data.fitting import fit_to_datasets, has_rotated_boxes
+from anyangle_detectron2._data.images import check_images
 from anyangle_detectron2._data.mapper import RotationMapper
+from anyangle_detectron2._data.object_scores import COCO_DETECTION_LIMIT, BoxEvaluator, RotatedBoxEvaluator
 
 
 class Trainer(DefaultTrainer):  # type: ignore[misc]
@@ -23,7 +25,8 @@ class Trainer(DefaultTrainer):  # type: ignore[misc]
     def __init__(self, cfg: CfgNode) -> None:
         if not cfg.DATASETS.TRAIN:
             raise ValueError("DATASETS.TRAIN is empty. Give the path of a file of COCO annotations.")
-        super().__init__(fit_to_datasets(cfg))
+        cfg = fit_to_datasets(cfg)
+        super().__init__(cfg)
 
     def build_hooks(self) -> list[hooks.HookBase]:
         # The base makes its checkpointer just before this call, and offers no other way to choose one.
@@ -36,6 +39,7 @@ class Trainer(DefaultTrainer):  # type: ignore[misc]
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
+        check_images((*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST))
         return build_detection_train_loader(cfg, mapper=build_mapper(cfg, is_train=True))
 
     @classmethod
@@ -46,13 +50,13 @@ class Trainer(DefaultTrainer):  # type: ignore[misc]
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> Any:
         evaluators = []
         if head_keys(cfg) != ["SEM_SEG_HEAD"]:
-            kind = RotatedCOCOEvaluator if has_rotated_boxes(cfg) else COCOEvaluator
+            kind = RotatedBoxEvaluator if has_rotated_boxes(cfg) else BoxEvaluator
             folder = os.path.join(cfg.OUTPUT_DIR, "inference", str(cfg.DATASETS.TEST.index(dataset_name)))  # noqa: PTH118
             evaluators.append(
                 kind(
                     dataset_name,
                     output_dir=folder,
-                    max_dets_per_image=max(100, cfg.TEST.DETECTIONS_PER_IMAGE),
+                    max_dets_per_image=max(COCO_DETECTION_LIMIT, cfg.TEST.DETECTIONS_PER_IMAGE),
                     kpt_oks_sigmas=cfg.TEST.KEYPOINT_OKS_SIGMAS,
                 )
             )
@@ -84,4 +88,5 @@ def build_mapper(cfg: CfgNode, is_train: bool) -> RotationMapper:
         rotated_boxes=has_rotated_boxes(cfg),
         semantic="SEM_SEG_HEAD" in head_keys(cfg),
         proposal_topk=topk if cfg.MODEL.LOAD_PROPOSALS else None,
+        ignore_value=cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE,
     )

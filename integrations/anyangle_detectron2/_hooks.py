@@ -1,18 +1,20 @@
-"""Two hooks, so that the keys hold in Detectron2's own `build_model` and data mapper, whichever script calls them.
+"""Hooks, so that the keys hold in Detectron2's own functions, whichever script calls them.
 
-Detectron2 has no other way to act on a key, and one that it passed over would give a plain model without a word.
+Detectron2 has no other way to act on a key, and one that it passed over would give a wrong model without a word.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.modeling import build_backbone
 from detectron2.modeling.meta_arch import build
+from detectron2.modeling.roi_heads import mask_head
 from fvcore.common.registry import Registry
-from torch import nn
+from torch import Tensor, nn
 
 from anyangle._grafts import has_graft
 from anyangle_detectron2._backbones import check_levels, convert_backbone, converts_itself
@@ -54,12 +56,13 @@ def _build(architecture: Callable[[CfgNode], Any], cfg: CfgNode) -> nn.Module:
     if recipes := head_recipes(cfg):
         with blaming("MODEL.ANYANGLE.SPLIT_DROPOUT"):
             convert_detector(model, *recipes)
+    datasets = (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)
     if is_enabled(cfg, "WRAPPER"):
         keys = keys_of(cfg).WRAPPER
         with blaming("MODEL.ANYANGLE.WRAPPER"):
             flip = keys.KEYPOINT_FLIP or None
             if flip is None and needs_keypoint_flip(model, keys.VIEWS):
-                flip = keypoint_flip_of((*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST))
+                flip = keypoint_flip_of(datasets)
             wrap_detector(model, wrapper_views(cfg), keys.REDUCE, keys.IOU_THRESH, flip)
     return check_records_on_load(model)
 
@@ -79,6 +82,17 @@ def _build_augmentation(cfg: CfgNode, is_train: bool) -> list[Any]:
     return augmentations
 
 
+def _mask_loss(logits: Tensor, instances: list[Any], *args: Any, **kwargs: Any) -> Tensor:
+    """An object that has a box and no mask trains the box head alone."""
+    if any(each.has("gt_has_mask") for each in instances):
+        kept = [
+            each.get_fields().get("gt_has_mask", logits.new_ones(len(each), dtype=torch.bool)) for each in instances
+        ]
+        logits, instances = logits[torch.cat(kept)], [each[keep] for each, keep in zip(instances, kept, strict=True)]
+    return _plain_mask_loss(logits, instances, *args, **kwargs)
+
+
+_plain_mask_loss, mask_head.mask_rcnn_loss = mask_head.mask_rcnn_loss, _mask_loss
 _architectures = _Architectures("META_ARCH")
 _architectures._obj_map = build.META_ARCH_REGISTRY._obj_map
 build.META_ARCH_REGISTRY = _architectures

@@ -1,6 +1,7 @@
 """Small detectors and data that the Detectron2 tests share."""
 
 import json
+from pathlib import Path
 
 import detectron2
 import numpy as np
@@ -10,7 +11,7 @@ from detectron2.modeling import build_model
 from detectron2.structures import BitMasks, Boxes, Instances
 from PIL import Image
 
-from anyangle_detectron2 import add_anyangle_config, config_file
+from anyangle_detectron2 import add_anyangle_config, config_file, train_net
 
 CONFIGS = ["faster_rcnn", "mask_rcnn", "keypoint_rcnn", "retinanet", "rotated_rcnn", "semantic_fpn"]
 KEYPOINTS = ["top", "left_foot", "right_foot"]
@@ -19,6 +20,7 @@ FME_ON, FRPC_ON, WRAPPER_ON = (f"MODEL.ANYANGLE.{section}.ENABLED" for section i
 HEADS = {
     "MODEL.DEVICE": "cpu",
     "MODEL.FPN.OUT_CHANNELS": 32,
+    "MODEL.RPN.PRE_NMS_TOPK_TRAIN": 100,
     "MODEL.RPN.POST_NMS_TOPK_TRAIN": 20,
     "MODEL.RPN.POST_NMS_TOPK_TEST": 12,
     "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 8,
@@ -35,6 +37,7 @@ HEADS = {
     "DATALOADER.NUM_WORKERS": 0,
     "SOLVER.IMS_PER_BATCH": 2,
     "SOLVER.MAX_ITER": 3,
+    "SOLVER.BASE_LR": 1e-4,
     "TEST.DETECTIONS_PER_IMAGE": 10,
     "SEED": 0,
 }
@@ -72,6 +75,52 @@ def stock_config(path="COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml", op
     cfg.merge_from_file(f"{detectron2.__path__[0]}/model_zoo/configs/{path}")
     cfg.merge_from_list(flat(HEADS | RESNET | COUNTS | {"MODEL.WEIGHTS": ""} | (options or {})))
     return cfg
+
+
+def arguments(name, folder, *flags, options=None):
+    options = HEADS | TIMM | {"MODEL.RPN.PRE_NMS_TOPK_TEST": 50, "OUTPUT_DIR": str(folder)} | (options or {})
+    return ["--config-file", f"{name}.yaml", *flags, *map(str, flat(options))]
+
+
+def lazy_arguments(folder, *flags, steps=2, overrides=()):
+    network, heads = "model.model.backbone.bottom_up", "model.model.roi_heads"
+    return [
+        *("--config-file", "mask_rcnn_lazy.py", *flags),
+        *(f"{network}.name=test_resnet", f"{network}.pretrained=False", "data.num_classes=2", "data.short_edge=48"),
+        *(f"{heads}.batch_size_per_image=8", f"{heads}.mask_head.conv_dims=[8]", f"{heads}.box_head.fc_dims=[16]"),
+        *(f"{heads}.box_predictor.input_shape.channels=16", "model.model.proposal_generator.post_nms_topk=[10,10]"),
+        *("dataloader.train.total_batch_size=2", "dataloader.train.num_workers=0", "dataloader.test.num_workers=0"),
+        *("optimizer.lr=0.0001", f"train.max_iter={steps}", f"train.output_dir={folder}", "train.device=cpu"),
+        *overrides,
+    ]
+
+
+def run(argv):
+    return train_net.run(train_net.parse([*map(str, argv)]))
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)
+
+
+def saved_config(folder):
+    cfg = add_anyangle_config(get_cfg())
+    cfg.merge_from_file(str(Path(folder, "config.yaml")))
+    return cfg
+
+
+def rewritten(dataset, path, change, encoding="utf-8"):
+    data = json.loads(Path(dataset).read_text())
+    change(data)
+    path.write_text(json.dumps(data, indent=1, ensure_ascii=False), encoding=encoding, newline="\r\n")
+    return f"{path}::{Path(dataset).parent}"
+
+
+def add_grouping_category(data, name="shapes"):
+    """As Roboflow does."""
+    for category in data["categories"]:
+        category["supercategory"] = name
+    data["categories"].insert(0, {"id": 0, "name": name, "supercategory": "none"})
 
 
 def detector(name="mask_rcnn", options=None):

@@ -1,8 +1,7 @@
 """Rotation augmentation, the mapper, and data sets as labelling tools save them."""
 
-import json
 import math
-from pathlib import Path
+import struct
 
 import numpy as np
 import pytest
@@ -20,6 +19,7 @@ from anyangle_detectron2._data.coco import keypoint_flip_of
 from anyangle_detectron2._data.evaluation import SemanticEvaluator
 from anyangle_detectron2._data.mapper import semantic_labels
 from anyangle_detectron2._data.rotation import Turn
+from small import rewritten
 
 angles = st.floats(0, 360) | st.sampled_from([0.0, 45.0, 90.0, 180.0, 270.0])
 
@@ -94,18 +94,12 @@ def test_the_mapper_moves_rotated_boxes_as_detectron2_does(rotated_dataset):
     assert_close(actual, torch.tensor(expected).float())
 
 
-def rewritten(dataset, path, change, encoding="utf-8"):
-    data = json.loads(Path(dataset).read_text())
-    change(data)
-    path.write_text(json.dumps(data, indent=1, ensure_ascii=False), encoding=encoding, newline="\r\n")
-    return f"{path}::{Path(dataset).parent}"
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_from_a_labelling_tool_scores_like_a_clean_one(dataset, tmp_path, encoding):
     def loosen(data):
         del data["info"]
         data["categories"].reverse()
+        data["categories"][0]["name"] = 7
         for image in data["images"]:
             image.update(file_name=f".\\{image['file_name']}", width=float(image["width"]))
         for annotation in data["annotations"]:
@@ -114,7 +108,7 @@ def test_a_file_from_a_labelling_tool_scores_like_a_clean_one(dataset, tmp_path,
         del data["annotations"][0]["keypoints"]
 
     name = register_dataset(rewritten(dataset, tmp_path / "größe.json", loosen, encoding))
-    assert MetadataCatalog.get(name).thing_classes == ["near", "far"]
+    assert MetadataCatalog.get(name).thing_classes == ["near", "7"]
     assert DatasetCatalog.get(name)[1]["annotations"][0]["keypoints"][2::3] == [0, 0, 0]
     mapper, evaluator = RotationMapper(True, [], "RGB"), COCOEvaluator(name)
     evaluator.reset()
@@ -131,7 +125,11 @@ def test_a_file_from_a_labelling_tool_scores_like_a_clean_one(dataset, tmp_path,
     ("change", "message"),
     [
         (lambda data: data.pop("categories"), "'categories' is missing"),
-        (lambda data: data["images"][0].pop("height"), "'height' is missing"),
+        (lambda data: data["categories"][0].update(name=None), "category 3 has no name"),
+        (lambda data: data["images"][0].pop("file_name"), "'file_name' is missing"),
+        (lambda data: data["annotations"][0]["segmentation"][0].append(1), "annotation 1 has a polygon with an odd"),
+        (lambda data: data["annotations"][0].update(attributes={"rotation": "left"}), "rotation of annotation 1"),
+        (lambda data: data["annotations"][0].update(bbox=[9] * 5, attributes={"rotation": 5}), "has two angles"),
         (lambda data: data["images"][0].update(width=math.inf), "the size of 0.png must be finite"),
         (lambda data: data["annotations"][0].update(bbox=[1, 2, math.nan, 4]), "bbox of annotation 1 must be finite"),
         (lambda data: data["images"][0].update(id=1), "two of its images share an id"),
@@ -179,6 +177,26 @@ def test_images_as_users_save_them(tmp_path):
     (tmp_path / "cut.png").write_bytes((tmp_path / "deep.png").read_bytes()[:80])
     with pytest.raises(ValueError, match=r"cut.png"):
         mapper({"file_name": str(tmp_path / "cut.png")})
+
+
+def tagged(path, *entries):
+    """With EXIF entries of (tag, type, count, value) that Pillow would not write."""
+    packed = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + packed + bytes(4)
+    Image.fromarray(np.arange(6, dtype=np.uint8).reshape(2, 3)).save(path, exif=exif)
+    return {"file_name": str(path)}
+
+
+@pytest.mark.parametrize("entry", [(282, 2, 3, b"72"), (271, 11, 1, b"\0\0\x80?")], ids=["resolution", "make"])
+def test_a_mistyped_exif_tag_does_not_stop_the_turn(entry, tmp_path):
+    record = tagged(tmp_path / "phone.png", (274, 3, 1, b"\6"), entry)
+    assert RotationMapper(False, [], "RGB")(record)["image"][0].tolist() == [[3, 0], [4, 1], [5, 2]]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+def test_an_unreadable_orientation_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"phone\.png as an image: its EXIF data is damaged"):
+        RotationMapper(False, [], "RGB")(tagged(tmp_path / "phone.png", (274, 5, 1, b"6")))
 
 
 def test_semantic_scores(dataset):

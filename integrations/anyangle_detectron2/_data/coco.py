@@ -1,13 +1,13 @@
 """COCO-format data sets, named by their path."""
 
 import atexit
-import contextlib
 import functools
+import itertools
 import json
-import math
 import os
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +18,8 @@ from detectron2.structures import BoxMode
 from detectron2.utils.file_io import PathManager
 
 from anyangle._checks import listing
+from anyangle_detectron2._data.exports import enclose_turned_boxes, grouping_ids, tidy
+from anyangle_detectron2._data.images import find_images, read_image, usual_folders
 
 _SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
 _LEFT = re.compile(r"left|Left|LEFT|(?<![A-Za-z])[lL](?![a-z])")
@@ -26,31 +28,61 @@ _LEFT = re.compile(r"left|Left|LEFT|(?<![A-Za-z])[lL](?![a-z])")
 def register_dataset(name: str) -> str:
     """Register `"annotations.json::image_folder"` under that name, and return it. A known name is left alone.
 
-    Without a folder, the images' file names start from the folder of the annotations.
+    Without a folder, the images are looked for beside the annotations, and where labelling tools export them.
     """
-    if name in DatasetCatalog:
-        return name
+    if name not in DatasetCatalog:
+        _register(name, Counter())
+    return name
+
+
+def keep_classes(name: str, classes: Counter[str]) -> None:
+    """Of a registered file's categories that only group others, make those classes that are among these."""
+    metadata = MetadataCatalog.get(name)
+    if (listed := metadata.get("categories")) is not None:
+        names = [label for (label, _), is_kept in zip(listed, _kept(listed, classes), strict=True) if is_kept]
+        if names != metadata.thing_classes:
+            _register(name, classes)
+
+
+def _kept(listed: list[tuple[str, bool]], classes: Counter[str]) -> list[bool]:
+    # Roboflow's group may have the name of one of its members.
+    spare = classes - Counter(name for name, is_group in listed if not is_group)
+    return [not is_group or name in spare for name, is_group in listed]
+
+
+def _register(name: str, classes: Counter[str]) -> None:
     path, _, folder = name.partition("::")
-    folder = folder or os.path.dirname(path)  # noqa: PTH120 (pathlib would break iopath's prefixes)
+    folders = [folder] if folder else usual_folders(path)
     data = _read(path)
+    paths = find_images((image["file_name"] for image in data["images"]), folders)
+    for image in data["images"]:
+        image["file_name"] = paths[image["file_name"]]
+        if not (image["width"] and image["height"]):
+            image["width"], image["height"] = read_image(image["file_name"]).size
+    enclose_turned_boxes(data)
+    groups = grouping_ids(data)
+    listed = [(category["name"], category["id"] in groups) for category in data["categories"]]
+    categories = data["categories"] = list(itertools.compress(data["categories"], _kept(listed, classes)))
     # pycocotools reads files only, and trips on much that labelling tools write.
     with tempfile.NamedTemporaryFile("w", suffix=".json", delete=False) as clean:
         json.dump(data, clean)
     atexit.register(os.remove, clean.name)
 
-    categories = sorted(data["categories"], key=lambda category: category["id"])
     names = [category["name"] for category in categories]
-    MetadataCatalog.get(name).set(
-        json_file=clean.name,
-        image_root=folder,
-        evaluator_type="coco",
-        thing_classes=names,
-        thing_dataset_id_to_contiguous_id={category["id"]: index for index, category in enumerate(categories)},
-        stuff_classes=["background", *names],
+    classes_by_id = {category["id"]: index for index, category in enumerate(categories)}
+    fields = {
+        "json_file": clean.name,
+        "image_root": folders[0],
+        "evaluator_type": "coco",
+        "categories": listed,
+        "thing_classes": names,
+        "thing_dataset_id_to_contiguous_id": classes_by_id,
+        "stuff_classes": ["background", *names],
         **_keypoint_metadata(categories),
-    )
-    DatasetCatalog.register(name, functools.partial(_records, clean.name, folder, name))
-    return name
+    }
+    vars(MetadataCatalog.get(name)).update(fields)  # Its `set` refuses to replace a value.
+    DatasetCatalog.pop(name, None)
+    DatasetCatalog.register(name, functools.partial(_records, clean.name, classes_by_id))
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -59,7 +91,7 @@ def _read(path: str) -> dict[str, Any]:
     try:
         with PathManager.open(path, "rb") as file:
             data = json.load(file)
-        _tidy(data)
+        tidy(data)
     except KeyError as error:
         raise ValueError(f"{path} is not in COCO format: the field {error} is missing.") from error
     except (ValueError, TypeError, AttributeError) as error:
@@ -67,48 +99,12 @@ def _read(path: str) -> dict[str, Any]:
     return data
 
 
-def _tidy(data: dict[str, Any]) -> None:
-    data.setdefault("info", {})
-    known = {}
-    for kind, field, needed in (
-        ("images", "image_id", ("file_name", "height", "width")),
-        ("categories", "category_id", ("name",)),
-    ):
-        entries = [(entry["id"], *(entry[key] for key in needed)) for entry in data[kind]]
-        known[field] = {entry[0] for entry in entries}
-        if not entries or len(known[field]) < len(entries):
-            raise ValueError(f"two of its {kind} share an id" if entries else f"it has no {kind}")
-    for image in data["images"]:
-        height, width = _numbers([image["height"], image["width"]], f"the size of {image['file_name']}")
-        image.update(file_name=image["file_name"].replace("\\", "/"), height=int(height), width=int(width))
-    annotations = data.get("annotations", ())
-    unmarked = [0] * max((len(annotation.get("keypoints") or ()) for annotation in annotations), default=0)
-    for number, annotation in enumerate(annotations, 1):
-        for field, ids in known.items():
-            if annotation[field] not in ids:
-                raise ValueError(f"annotation {number} has the unknown {field} {annotation[field]!r}")
-        box = _numbers(annotation["bbox"], f"the bbox of annotation {number}")
-        if len(box) not in (4, 5):
-            raise ValueError(f"annotation {number} has a bbox of {len(box)} numbers, not 4 or 5")
-        # pycocotools never counts a match with id 0.
-        annotation.update(id=number, bbox=box, iscrowd=int(annotation.get("iscrowd") or 0))
-        annotation["area"] = float(annotation.get("area") or box[2] * box[3])
-        if keypoints := _numbers(annotation.get("keypoints") or unmarked, f"the keypoints of annotation {number}"):
-            annotation.update(keypoints=keypoints, num_keypoints=sum(seen > 0 for seen in keypoints[2::3]))
-
-
-def _numbers(values: Sequence[Any], what: str) -> list[float]:
-    with contextlib.suppress(TypeError, ValueError):
-        numbers = [float(value) for value in values]
-        if all(map(math.isfinite, numbers)):
-            return numbers
-    raise ValueError(f"{what} must be finite numbers, not {values}")
-
-
-def _records(json_file: str, folder: str, name: str) -> list[dict[str, Any]]:
-    records = load_coco_json(json_file, folder, name)
+def _records(json_file: str, classes_by_id: dict[Any, int]) -> list[dict[str, Any]]:
+    # Given the set's name, it maps the ids itself, and warns at every call unless they count from 1.
+    records = load_coco_json(json_file, "", extra_annotation_keys=["rotated_bbox", "is_ignored"])
     for record in records:
         for annotation in record["annotations"]:
+            annotation["category_id"] = classes_by_id[annotation["category_id"]]
             if len(annotation["bbox"]) == 5:
                 annotation["bbox_mode"] = BoxMode.XYWHA_ABS
     return records

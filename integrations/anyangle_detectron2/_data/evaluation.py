@@ -23,7 +23,7 @@ class SemanticEvaluator(DatasetEvaluator):  # type: ignore[misc]
 
     def process(self, inputs: list[Any], outputs: list[Any]) -> None:
         for given, output in zip(inputs, outputs, strict=True):
-            truth = semantic_labels(self.records[given["file_name"]]).astype(np.int64)
+            truth = semantic_labels(self.records[given["file_name"]], self.ignore_value).astype(np.int64)
             pairs = (truth * len(self.names) + output["sem_seg"].argmax(0).cpu().numpy())[truth != self.ignore_value]
             self.confusion += np.bincount(pairs, minlength=self.confusion.size).reshape(self.confusion.shape)
 

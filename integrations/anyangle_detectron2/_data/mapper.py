@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from detectron2.data import detection_utils as utils
 from detectron2.data import transforms
-from detectron2.structures import BoxMode, Instances, polygons_to_bitmask
+from detectron2.structures import Instances, polygons_to_bitmask
 from detectron2.utils.file_io import PathManager
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 from pycocotools import mask as rle
 
-from anyangle._pictures import in_8_bits
 from anyangle._tensors import Pair
+from anyangle_detectron2._data.images import read_image
+from anyangle_detectron2._data.outlines import box_as_mask, rotated_box
 from anyangle_detectron2._geometry import move_rotated_boxes
 
 Record = dict[str, Any]
@@ -30,6 +31,7 @@ class RotationMapper:
         masks: `"polygon"` or `"bitmask"` to train on instance masks.
         keypoint_flip: For each keypoint, the one that it becomes in a mirror.
         semantic: Whether to train on semantic labels. A record without a file of them gets its masks painted.
+        ignore_value: The semantic label of an ignored object, and within the box of one that has no mask.
     """
 
     is_train: bool
@@ -41,13 +43,14 @@ class RotationMapper:
     rotated_boxes: bool = False
     semantic: bool = False
     proposal_topk: int | None = None
+    ignore_value: int = 255
 
     def __call__(self, record: Record) -> Record:
         record = copy.deepcopy(record)
-        image = _read_image(record["file_name"], self.image_format)
+        image = utils.convert_PIL_to_numpy(read_image(record["file_name"]), self.image_format)
         utils.check_image_size(record, image)
         inputs = transforms.AugInput(
-            image, sem_seg=semantic_labels(record) if self.semantic and self.is_train else None
+            image, sem_seg=semantic_labels(record, self.ignore_value) if self.semantic and self.is_train else None
         )
         transform = transforms.AugmentationList(list(self.augmentations))(inputs)
         size = inputs.image.shape[:2]
@@ -69,30 +72,31 @@ class RotationMapper:
     def _instances(self, objects: list[Record], transform: Any, size: Pair) -> Instances:
         is_tilted = any(getattr(step, "degrees", 0) % 90 for step in transform.transforms)
         is_cropped = any(isinstance(step, transforms.CropTransform) for step in transform.transforms)
-        # Only its mask tells the box of an object that is tilted or cut.
-        boxes_from_masks = (is_tilted or is_cropped) and all(each.get("segmentation") for each in objects)
+        has_mask = torch.tensor([bool(each.get("segmentation")) for each in objects], dtype=torch.bool)
+        has_outline = has_mask | torch.tensor(["rotated_bbox" in each for each in objects], dtype=torch.bool)
+        # Only its outline tells the box of an object that is tilted or cut.
+        boxes_from_outlines = (is_tilted or is_cropped) and bool(has_outline.any())
         for each in objects:
-            if not (self.masks or boxes_from_masks):
+            if self.masks or boxes_from_outlines:
+                each["segmentation"] = each.get("segmentation") or box_as_mask(each)
+            else:
                 each.pop("segmentation", None)
             if not self.keypoints:
                 each.pop("keypoints", None)
             utils.transform_instance_annotations(each, transform, size, keypoint_hflip_indices=self.keypoint_flip)
         instances = utils.annotations_to_instances(objects, size, self.masks or "bitmask")
-        if boxes_from_masks and objects:
-            instances.gt_boxes = instances.gt_masks.get_bounding_boxes()
+        if boxes_from_outlines:
+            instances.gt_boxes.tensor[has_outline] = instances.gt_masks.get_bounding_boxes().tensor[has_outline]
             instances.gt_boxes.clip(size)
             if not self.masks:
                 instances.remove("gt_masks")
+        if self.masks:
+            instances.gt_has_mask = has_mask  # The mask loss passes over the others, whose masks are their boxes.
         return utils.filter_empty_instances(instances)
 
 
 def _rotated_instances(objects: list[Record], transform: Any, size: Pair) -> Instances:
-    def as_rotated(box: Sequence[float], mode: BoxMode) -> Sequence[float]:
-        if mode == BoxMode.XYWHA_ABS:
-            return box
-        return BoxMode.convert(BoxMode.convert(box, mode, BoxMode.XYWH_ABS), BoxMode.XYWH_ABS, BoxMode.XYWHA_ABS)
-
-    boxes = torch.tensor([as_rotated(each["bbox"], each["bbox_mode"]) for each in objects], dtype=torch.float64)
+    boxes = torch.tensor([rotated_box(each) for each in objects], dtype=torch.float64)
     boxes = move_rotated_boxes(
         lambda points: torch.as_tensor(transform.apply_coords(points.numpy().copy())), boxes.reshape(-1, 5)
     )
@@ -104,29 +108,23 @@ def _rotated_instances(objects: list[Record], transform: Any, size: Pair) -> Ins
     return utils.filter_empty_instances(utils.annotations_to_instances_rotated(inside, size))
 
 
-def _read_image(path: str, image_format: str) -> NDArray[Any]:
-    try:
-        with PathManager.open(path, "rb") as file:
-            image = ImageOps.exif_transpose(in_8_bits(Image.open(file)))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(f"Cannot read {path} as an image: {error}") from error
-    return utils.convert_PIL_to_numpy(image, image_format)
-
-
-def semantic_labels(record: Record) -> NDArray[Any]:
+def semantic_labels(record: Record, ignore_value: int = 255) -> NDArray[Any]:
     """From the record's file of labels, or else from its masks: 0 is the background, and small ones lie on top."""
     if "sem_seg_file_name" in record:
         with PathManager.open(record["sem_seg_file_name"], "rb") as file:
             return _resizable(np.asarray(Image.open(file)))
     size = record["height"], record["width"]
     masks = [
-        (polygons_to_bitmask(mask, *size) if isinstance(mask, list) else rle.decode(mask) > 0, each["category_id"])
+        (polygons_to_bitmask(mask, *size) if isinstance(mask, list) else rle.decode(mask) > 0, each)
         for each in record["annotations"]
-        for mask in [each["segmentation"]]
+        if (mask := each.get("segmentation"))
     ]
     labels = np.zeros(size, np.int32)
-    for mask, category in sorted(masks, key=lambda pair: -pair[0].sum()):
-        labels[mask] = category + 1
+    for each in record["annotations"]:
+        if not each.get("segmentation"):
+            labels[polygons_to_bitmask(box_as_mask(each), *size)] = ignore_value
+    for mask, each in sorted(masks, key=lambda pair: -pair[0].sum()):
+        labels[mask] = ignore_value if each.get("is_ignored") else each["category_id"] + 1
     return _resizable(labels)
 
 
