@@ -16,6 +16,7 @@ from anyangle_detectron2._data.coco import register_dataset
 from anyangle_detectron2._data.mapper import RotationMapper
 from anyangle_detectron2._data.rotation import RandomTurn
 from anyangle_detectron2._engine import Trainer
+from anyangle_detectron2._solver import warmup_length
 from anyangle_detectron2._timm import timm_backbone
 from anyangle_detectron2._wrapper.detector import unwrap_detector, wrap_detector
 
@@ -29,5 +30,6 @@ __all__ = [
     "register_dataset",
     "timm_backbone",
     "unwrap_detector",
+    "warmup_length",
     "wrap_detector",
 ]

@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 
 from anyangle import FME, FRPC, Recipe, Route, SDropout
 from anyangle._checks import check_choice, listing
+from anyangle_detectron2._solver import FOLLOWS_THE_RUN, LONGEST_WARMUP
 
 _CONFIGS = Path(__file__).parent / "configs"
 _RECIPE_KEYS: dict[str, type[Recipe]] = {"FME": FME, "FRPC": FRPC}
@@ -43,10 +44,20 @@ def _defaults() -> CfgNode:
 
 
 def add_anyangle_config(cfg: CfgNode) -> CfgNode:
-    """Add the keys `MODEL.ANYANGLE` and `INPUT.RANDOM_ROTATION`, all switched off. Values set before are kept."""
+    """Add the keys `MODEL.ANYANGLE` and `INPUT.RANDOM_ROTATION`, all switched off. Values set before are kept.
+
+    From here on, `SOLVER.WARMUP_ITERS` is a tenth of `SOLVER.MAX_ITER` and at most 1,000, until it is set.
+    """
+    let_warmup_follow(cfg)
     cfg.MODEL.setdefault("ANYANGLE", _defaults())
     cfg.INPUT.setdefault("RANDOM_ROTATION", "none")
     return cfg
+
+
+def let_warmup_follow(cfg: CfgNode) -> None:
+    """Only before the keys are added does Detectron2's default mean that nobody has set it."""
+    if "ANYANGLE" not in cfg.MODEL and cfg.SOLVER.WARMUP_ITERS == LONGEST_WARMUP:
+        cfg.SOLVER["WARMUP_ITERS"] = FOLLOWS_THE_RUN
 
 
 def config_file(name: str) -> str:

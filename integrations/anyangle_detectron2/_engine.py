@@ -1,22 +1,25 @@
 """Detectron2's `DefaultTrainer`, with a mapper and an evaluator for each task."""
 
+import logging
 import os
 from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data import build_detection_test_loader, build_detection_train_loader, detection_utils, transforms
-from detectron2.engine import DefaultTrainer, hooks
+from detectron2.engine import DefaultTrainer, TrainerBase, hooks
 from detectron2.evaluation import DatasetEvaluators
+from detectron2.solver import LRMultiplier
 
 from anyangle._checks import check_choice
 from anyangle_detectron2._checkpoints import Checkpointer
-from anyangle_detectron2._config import blaming, head_keys
+from anyangle_detectron2._config import blaming, head_keys, let_warmup_follow
 from anyangle_detectron2._data.coco import keypoint_flip_of
 from anyangle_detectron2._data.evaluation import SemanticEvaluator
 from anyangle_detectron2._data.fitting import fit_to_datasets, has_rotated_boxes
 from anyangle_detectron2._data.images import check_images
 from anyangle_detectron2._data.mapper import RotationMapper
 from anyangle_detectron2._data.object_scores import COCO_DETECTION_LIMIT, BoxEvaluator, RotatedBoxEvaluator
+from anyangle_detectron2._solver import make_resumable
 
 
 class Trainer(DefaultTrainer):  # type: ignore[misc]
@@ -26,7 +29,15 @@ class Trainer(DefaultTrainer):  # type: ignore[misc]
         if not cfg.DATASETS.TRAIN:
             raise ValueError("DATASETS.TRAIN is empty. Give the path of a file of COCO annotations.")
         cfg = fit_to_datasets(cfg)
+        let_warmup_follow(cfg)
         super().__init__(cfg)
+        if cfg.SOLVER.WARMUP_ITERS >= cfg.SOLVER.MAX_ITER > 1:
+            logging.getLogger("detectron2").warning(
+                "The warm-up of %d steps takes the whole run, so the rate never reaches SOLVER.BASE_LR. "
+                "Set SOLVER.WARMUP_ITERS to -1 for a tenth of the run.",
+                cfg.SOLVER.WARMUP_ITERS,
+            )
+        make_resumable(self.optimizer, self.checkpointer.model)
 
     def build_hooks(self) -> list[hooks.HookBase]:
         # The base makes its checkpointer just before this call, and offers no other way to choose one.
@@ -36,6 +47,23 @@ class Trainer(DefaultTrainer):  # type: ignore[misc]
     def resume_or_load(self, resume: bool = True) -> None:
         self.checkpointer.needs_all_weights = resume and self.checkpointer.has_checkpoint()
         super().resume_or_load(resume)
+
+    def state_dict(self) -> dict[str, Any]:
+        # Detectron2 0.6 leaves out the inner trainer, which holds the optimiser. This is its main branch's key.
+        return {**super().state_dict(), "_trainer": self._trainer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        rates = [group["initial_lr"] for group in self.optimizer.param_groups]
+        TrainerBase.load_state_dict(self, state)
+        if "_trainer" in state:
+            self._trainer.load_state_dict(self._trainer.state_dict() | state["_trainer"])  # AMP may be new.
+        else:
+            logging.getLogger("detectron2").warning("The checkpoint holds no optimiser, so momentum starts from zero.")
+        if isinstance(self.scheduler, LRMultiplier):  # The next step's rate is the config's, which may have changed.
+            self.scheduler.base_lrs = rates
+            self.scheduler.last_epoch = min(self.scheduler.last_epoch, self.max_iter)
+            for group, rate in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
+                group["lr"] = rate
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:

@@ -30,6 +30,7 @@ from anyangle_detectron2._config import (
 from anyangle_detectron2._convert import check_records_on_load, convert_detector
 from anyangle_detectron2._data.coco import keypoint_flip_of
 from anyangle_detectron2._data.rotation import RandomTurn
+from anyangle_detectron2._solver import FOLLOWS_THE_RUN, warmup_steps
 from anyangle_detectron2._timm import TimmBackbone
 from anyangle_detectron2._wrapper.detector import needs_keypoint_flip, wrap_detector
 
@@ -82,6 +83,12 @@ def _build_augmentation(cfg: CfgNode, is_train: bool) -> list[Any]:
     return augmentations
 
 
+def _warmup_iters(solver: CfgNode) -> int:
+    if "WARMUP_ITERS" not in solver:
+        raise AttributeError("WARMUP_ITERS")
+    return warmup_steps(solver.MAX_ITER) if solver["WARMUP_ITERS"] == FOLLOWS_THE_RUN else solver["WARMUP_ITERS"]
+
+
 def _mask_loss(logits: Tensor, instances: list[Any], *args: Any, **kwargs: Any) -> Tensor:
     """An object that has a box and no mask trains the box head alone."""
     if any(each.has("gt_has_mask") for each in instances):
@@ -92,6 +99,7 @@ def _mask_loss(logits: Tensor, instances: list[Any], *args: Any, **kwargs: Any) 
     return _plain_mask_loss(logits, instances, *args, **kwargs)
 
 
+CfgNode.WARMUP_ITERS = property(_warmup_iters)
 _plain_mask_loss, mask_head.mask_rcnn_loss = mask_head.mask_rcnn_loss, _mask_loss
 _architectures = _Architectures("META_ARCH")
 _architectures._obj_map = build.META_ARCH_REGISTRY._obj_map

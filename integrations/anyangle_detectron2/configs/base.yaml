@@ -25,4 +25,4 @@ SOLVER:
   IMS_PER_BATCH: 16
   BASE_LR: 0.02
   MAX_ITER: 90000
-  LR_SCHEDULER_NAME: WarmupCosineLR  # It follows MAX_ITER, so one key shortens the run.
+  LR_SCHEDULER_NAME: WarmupCosineLR  # It follows MAX_ITER, as the warm-up does, so one key shortens the run.

@@ -14,7 +14,7 @@ from fvcore.common.param_scheduler import CosineParamScheduler
 from omegaconf import OmegaConf
 
 from anyangle import FME
-from anyangle_detectron2 import RandomTurn, RotationMapper, convert_detector, timm_backbone
+from anyangle_detectron2 import RandomTurn, RotationMapper, convert_detector, timm_backbone, warmup_length
 
 data = {
     "num_classes": 80,
@@ -125,5 +125,7 @@ optimizer = L(torch.optim.SGD)(
     params=L(get_default_optimizer_params)(weight_decay_norm=0.0), lr=0.02, momentum=0.9, weight_decay=1e-4
 )
 lr_multiplier = L(WarmupParamScheduler)(
-    scheduler=L(CosineParamScheduler)(start_value=1, end_value=0), warmup_factor=0.001, warmup_length=0.01
+    scheduler=L(CosineParamScheduler)(start_value=1, end_value=0),
+    warmup_factor=0.001,
+    warmup_length=L(warmup_length)(max_iter="${train.max_iter}"),
 )
