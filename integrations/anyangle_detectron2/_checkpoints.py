@@ -12,6 +12,7 @@ from torch import nn
 
 from anyangle._checks import listing
 from anyangle._hosts import matches
+from anyangle_detectron2._runs import latest_checkpoint
 
 _ARRAY_PARTS = (
     "collections.OrderedDict",
@@ -35,6 +36,12 @@ class Checkpointer(DetectionCheckpointer):  # type: ignore[misc]
     """With `needs_all_weights`, a weight that the file lacks is an error, where Detectron2 only logs it."""
 
     needs_all_weights = False
+
+    def has_checkpoint(self) -> bool:
+        return bool(self.get_checkpoint_file())
+
+    def get_checkpoint_file(self) -> str:
+        return latest_checkpoint(self.save_dir)
 
     def load(self, path: str, *args: Any, **kwargs: Any) -> Any:
         if path and not PathManager.isfile(PathManager.get_local_path(path)):
@@ -61,7 +68,7 @@ class Checkpointer(DetectionCheckpointer):  # type: ignore[misc]
 
 def open_run(folder: str, args: argparse.Namespace) -> None:
     """Start the logs. `default_setup` comes later: it replaces the saved config, which a refused run must not."""
-    if not (args.resume or args.eval_only) and PathManager.exists(f"{folder}/last_checkpoint"):
+    if not (args.resume or args.eval_only) and latest_checkpoint(folder):
         raise ValueError(f"{folder} holds an earlier run. Pass --resume to go on with it, or choose another folder.")
     setup_logger(folder, distributed_rank=comm.get_rank(), name="fvcore")
     setup_logger(folder, distributed_rank=comm.get_rank())

@@ -40,6 +40,9 @@ def _defaults() -> CfgNode:
         {"NAME": "", "PRETRAINED": True, "OUT_FEATURES": ["res2", "res3", "res4", "res5"], "NORM": "FrozenBN"}
     )
     node.TIMM.KWARGS = CfgNode(new_allowed=True)
+    # A run records these.
+    node.LABELS = CfgNode({"THING_CLASSES": [], "STUFF_CLASSES": [], "KEYPOINT_NAMES": [], "KEYPOINT_FLIP": []})
+    node.INITIAL_WEIGHTS = None
     return node.clone()
 
 
@@ -58,6 +61,19 @@ def let_warmup_follow(cfg: CfgNode) -> None:
     """Only before the keys are added does Detectron2's default mean that nobody has set it."""
     if "ANYANGLE" not in cfg.MODEL and cfg.SOLVER.WARMUP_ITERS == LONGEST_WARMUP:
         cfg.SOLVER["WARMUP_ITERS"] = FOLLOWS_THE_RUN
+
+
+def labels_of(cfg: CfgNode) -> dict[str, list[Any]]:
+    """What a run has recorded of its data sets' metadata."""
+    return {key.lower(): value for key, value in keys_of(cfg).get("LABELS", _defaults().LABELS).items()}
+
+
+def without_download(cfg: CfgNode) -> CfgNode:
+    """For a model that gets all its weights from a checkpoint, and so needs none of timm's."""
+    cfg = cfg.clone()
+    if keys_of(cfg).TIMM.NAME:
+        cfg.MODEL.ANYANGLE.TIMM["PRETRAINED"] = False
+    return cfg
 
 
 def config_file(name: str) -> str:

@@ -9,6 +9,7 @@ from detectron2.data import build_detection_test_loader, build_detection_train_l
 from detectron2.engine import DefaultTrainer, TrainerBase, hooks
 from detectron2.evaluation import DatasetEvaluators
 from detectron2.solver import LRMultiplier
+from detectron2.utils import comm
 
 from anyangle._checks import check_choice
 from anyangle_detectron2._checkpoints import Checkpointer
@@ -19,6 +20,7 @@ from anyangle_detectron2._data.fitting import fit_to_datasets, has_rotated_boxes
 from anyangle_detectron2._data.images import check_images
 from anyangle_detectron2._data.mapper import RotationMapper
 from anyangle_detectron2._data.object_scores import COCO_DETECTION_LIMIT, BoxEvaluator, RotatedBoxEvaluator
+from anyangle_detectron2._runs import save_config
 from anyangle_detectron2._solver import make_resumable
 
 
@@ -64,6 +66,11 @@ class Trainer(DefaultTrainer):  # type: ignore[misc]
             self.scheduler.last_epoch = min(self.scheduler.last_epoch, self.max_iter)
             for group, rate in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
                 group["lr"] = rate
+
+    def train(self) -> Any:
+        if comm.is_main_process():
+            save_config(self.cfg)
+        return super().train()
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import random
 import sys
 from collections.abc import Sequence
@@ -19,11 +20,14 @@ from detectron2.utils.file_io import PathManager
 from anyangle import calibrate
 from anyangle._surgery.router_holder import summarise_router
 from anyangle_detectron2._checkpoints import load_for_evaluation, open_run
-from anyangle_detectron2._config import add_anyangle_config, config_file
+from anyangle_detectron2._config import add_anyangle_config, config_file, without_download
 from anyangle_detectron2._data.coco import register_dataset
 from anyangle_detectron2._data.fitting import fit_to_datasets
+from anyangle_detectron2._data.images import check_images
 from anyangle_detectron2._engine import Trainer, build_mapper
 from anyangle_detectron2._lazy import run_lazy_config
+from anyangle_detectron2._lazy_runs import is_lazy
+from anyangle_detectron2._runs import CONFIG, is_saved_config, latest_checkpoint
 from anyangle_detectron2._wrapper.detector import RoutesDetector
 
 _CALIBRATION_IMAGES = 400
@@ -31,7 +35,7 @@ _EXAMPLES = """
 Examples:
   %(prog)s --config-file mask_rcnn.yaml --train data/train.json --test data/val.json OUTPUT_DIR run
   %(prog)s --config-file run/config.yaml --resume
-  %(prog)s --config-file run/config.yaml --eval-only --resume MODEL.ANYANGLE.WRAPPER.ENABLED True
+  %(prog)s --config-file run/config.yaml --eval-only MODEL.ANYANGLE.WRAPPER.ENABLED True
 """
 
 
@@ -58,10 +62,9 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 def run(args: argparse.Namespace) -> Any:
     """One process's work. It returns the scores, if it evaluated."""
-    PathManager.set_logging(False)  # iopath's telemetry prints a traceback on its first use.
     if not PathManager.isfile(args.config_file):
         args.config_file = config_file(args.config_file)
-    if args.config_file.endswith(".py"):
+    if is_lazy(args.config_file):
         if args.calibrate:
             raise ValueError("--calibrate needs a YAML config. With a LazyConfig, call anyangle.calibrate.")
         return run_lazy_config(args)
@@ -71,14 +74,16 @@ def run(args: argparse.Namespace) -> Any:
         seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + comm.get_rank())
         trainer = Trainer(cfg)
         trainer.resume_or_load(args.resume)
-        _prepare_router(cfg, trainer.checkpointer.model, args.calibrate)
-        default_setup(cfg, args)
+        _prepare_router(trainer.cfg, trainer.checkpointer.model, args.calibrate)
+        default_setup(trainer.cfg, args)
         trainer.train()
         return getattr(trainer, "_last_eval_results", None)
 
     if not cfg.DATASETS.TEST:
         raise ValueError("DATASETS.TEST is empty. Give --test the path of a file of COCO annotations.")
-    model = Trainer.build_model(cfg)
+    cfg = fit_to_datasets(cfg)
+    check_images(cfg.DATASETS.TEST)
+    model = Trainer.build_model(without_download(cfg))
     load_for_evaluation(model, cfg.OUTPUT_DIR, cfg.MODEL.WEIGHTS, args.resume)
     _prepare_router(cfg, model, args.calibrate)
     results = Trainer.test(cfg, model)
@@ -111,14 +116,34 @@ def _config(args: argparse.Namespace) -> CfgNode:
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         cfg.merge_from_file(args.config_file)
+        initial = cfg.MODEL.ANYANGLE.INITIAL_WEIGHTS  # None in the config of a plain Detectron2 run.
+        if is_saved_config(args.config_file) and initial is not None and not args.eval_only:
+            cfg.MODEL.WEIGHTS = initial  # A new run repeats it, from the same start.
         cfg.merge_from_list(args.opts)
+        checkpoint = latest_checkpoint(cfg.OUTPUT_DIR) if args.resume else ""
+        if trained := checkpoint or (cfg.MODEL.WEIGHTS if args.eval_only else ""):
+            _take_classes(cfg, os.path.join(os.path.dirname(trained), CONFIG))  # noqa: PTH118, PTH120
+            cfg.merge_from_list(args.opts)
+            cfg.MODEL.WEIGHTS = trained
     except (KeyError, AssertionError) as error:  # yacs's ways to report an unknown key.
         raise ValueError(error.args[0]) from error
     cfg.DATASETS.TRAIN = () if args.eval_only else tuple(args.train or cfg.DATASETS.TRAIN)
     cfg.DATASETS.TEST = tuple(args.test or cfg.DATASETS.TEST)
     if cfg.TEST.AUG.ENABLED:
         raise ValueError("TEST.AUG would be ignored. Use MODEL.ANYANGLE.WRAPPER, with views such as 'd4+scale:1.5'.")
-    return fit_to_datasets(cfg)
+    return cfg
+
+
+def _take_classes(cfg: CfgNode, saved_config: str) -> None:
+    """From the run whose weights are loaded, whichever config the command was given."""
+    if not is_saved_config(saved_config):
+        return
+    saved = CfgNode.load_yaml_with_base(saved_config)["MODEL"]
+    if keys := saved.get("ANYANGLE"):
+        cfg.MODEL.ANYANGLE.LABELS.update(keys.get("LABELS", {}))
+        cfg.MODEL.ANYANGLE.INITIAL_WEIGHTS = keys["INITIAL_WEIGHTS"]
+        for head in ("ROI_HEADS", "RETINANET", "SEM_SEG_HEAD"):
+            cfg.MODEL[head].NUM_CLASSES = saved[head]["NUM_CLASSES"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -18,20 +18,7 @@ from detectron2.utils.file_io import PathHandler, PathManager
 from torch.testing import assert_close
 
 from anyangle_detectron2 import add_anyangle_config, config_file, train_net
-from small import CONFIGS, FME_ON, FRPC_ON, HEADS, TIMM, WRAPPER_ON, flat, picture
-
-
-def arguments(name, folder, *flags, options=None):
-    options = HEADS | TIMM | {"OUTPUT_DIR": str(folder)} | (options or {})
-    return ["--config-file", f"{name}.yaml", *flags, *map(str, flat(options))]
-
-
-def run(argv):
-    return train_net.run(train_net.parse(argv))
-
-
-def weights(path):
-    return torch.load(path, weights_only=True)
+from small import CONFIGS, FME_ON, FRPC_ON, WRAPPER_ON, arguments, lazy_arguments, picture, run, weights
 
 
 def test_these_are_all_the_shipped_configs():
@@ -56,7 +43,6 @@ def test_each_config_trains_saves_reloads_and_predicts(name, dataset, rotated_da
 
     cfg = add_anyangle_config(get_cfg())
     cfg.merge_from_file(str(saved_config))
-    cfg.MODEL.WEIGHTS = str(final)
     predictor = DefaultPredictor(cfg)
     assert_close(predictor.model.state_dict(), dict(weights(final)["model"]))
     output = predictor(picture().permute(1, 2, 0).numpy())
@@ -86,19 +72,7 @@ def test_a_run_resumes_and_is_never_overwritten_unasked(dataset, tmp_path):
 
 def test_the_lazy_config_trains_resumes_and_evaluates(dataset, tmp_path):
     def lazy(steps, *flags):
-        network, heads = "model.model.backbone.bottom_up", "model.model.roi_heads"
-        overrides = [
-            *(f"{network}.name=test_resnet", f"{network}.pretrained=False", "data.num_classes=2", "data.short_edge=48"),
-            *(
-                f"{heads}.batch_size_per_image=8",
-                f"{heads}.box_head.fc_dims=[1024]",
-                f"{heads}.mask_head.conv_dims=[8]",
-            ),
-            *("model.model.proposal_generator.post_nms_topk=[10,10]", "dataloader.train.total_batch_size=2"),
-            *("dataloader.train.num_workers=0", "dataloader.test.num_workers=0", "optimizer.lr=0.001"),
-            *(f"train.max_iter={steps}", f"train.output_dir={tmp_path}", "train.device=cpu"),
-        ]
-        return run(["--config-file", "mask_rcnn_lazy.py", "--train", dataset, "--test", dataset, *flags, *overrides])
+        return run(lazy_arguments(tmp_path, "--train", dataset, "--test", dataset, *flags, steps=steps))
 
     lazy(2)
     scores, saved = lazy(3, "--resume"), weights(tmp_path / "model_final.pth")
