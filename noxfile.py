@@ -27,7 +27,7 @@ def tests(session: nox.Session) -> None:
 def latest_python(session: nox.Session) -> None:
     """A quick check of the core and the timm plugin, where the command's libraries have no build."""
     session.install(".[timm,test]")
-    run_tests(session, "tests/test_checkpoints.py", "tests/test_directions.py", "tests/test_operations.py")
+    run_tests(session, "tests/surgery/test_checkpoints.py", "tests/values", "tests/test_operations.py")
 
 
 @nox.session(

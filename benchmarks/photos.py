@@ -46,7 +46,7 @@ def calibration_table(model: nn.Module, images: Tensor, labels: Tensor) -> None:
     for seed in SPLITS:
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
         shown, rest = order[:CALIBRATION_PHOTOS], order[CALIBRATION_PHOTOS:]
-        scores = [original[rest], logits(convert_model(model), images[rest])]
+        scores = [original[rest], logits(convert_model(model, FRPC()), images[rest])]
         scores.append(logits(calibrate(model, images[shown].split(32)), images[rest]))
         is_same = torch.equal(logits(revert_model(model), images), original)
         rows.append([accuracy(each, labels[rest]) for each in scores])

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 import timm
+from torch import nn
 
 import anyangle_timm  # noqa: F401
 from anyangle import FME, FRPC, FRPCConv2d, convert_model
@@ -63,8 +64,10 @@ def setup(bench: Bench) -> Iterator[Row]:
         value = statistics.median(samples)
         return f"{value:.3f}" if value <= at_most else f"**{value:.3f}**"
 
-    def converting(recipe: FME | FRPC) -> float:
-        model = bench.place(timm.create_model("resnet50"))
+    def converting(recipe: FME | FRPC, head: type[nn.Linear] | None = None) -> float:
+        model = timm.create_model("resnet50")
+        model.fc = model.fc if head is None else head(model.num_features, 10)
+        model = bench.place(model)
         start = time.perf_counter()
         convert_model(model, recipe)
         return time.perf_counter() - start
@@ -75,6 +78,11 @@ def setup(bench: Bench) -> Iterator[Row]:
             f"`convert_model(resnet50, {type(recipe).__name__}())`",
             seconds([converting(recipe) for _ in range(3)], 0.1),
         ]
+    own_head = type("OwnHead", (nn.Linear,), {"__module__": __name__})
+    yield [
+        "`FME()` with a head of the user's own, and so a run",
+        seconds([converting(FME(), own_head) for _ in range(5)], 1),
+    ]
     script = "import time, timm; start = time.perf_counter(); import anyangle_timm; print(time.perf_counter() - start)"
     imports = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3)]
     yield ["`import anyangle_timm`, after timm", seconds(imports, 0.3)]

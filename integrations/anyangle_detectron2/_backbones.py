@@ -7,7 +7,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone, build_resnet_backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 
-from anyangle._checks import check_choice, listing
+from anyangle.extend import check_choice, listing
 from anyangle_detectron2._config import backbone_recipes, blaming, check_section, head_keys, keys_of
 from anyangle_detectron2._convert import check_records_on_load, convert_detector
 from anyangle_detectron2._timm import timm_backbone

@@ -10,8 +10,7 @@ from detectron2.utils.file_io import PathManager
 from detectron2.utils.logger import setup_logger
 from torch import nn
 
-from anyangle._checks import listing
-from anyangle._hosts import matches
+from anyangle.extend import listing, matches
 from anyangle_detectron2._runs import latest_checkpoint
 
 _ARRAY_PARTS = (

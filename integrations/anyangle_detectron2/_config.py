@@ -8,7 +8,7 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from anyangle import FME, FRPC, Recipe, Route, SDropout
-from anyangle._checks import check_choice, listing
+from anyangle.extend import check_choice, listing
 from anyangle_detectron2._solver import FOLLOWS_THE_RUN, LONGEST_WARMUP
 
 _CONFIGS = Path(__file__).parent / "configs"

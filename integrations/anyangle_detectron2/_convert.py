@@ -2,26 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from detectron2.modeling.roi_heads import FastRCNNConvFCHead, FastRCNNOutputLayers
 from torch import nn
 from torch.utils._pytree import tree_map
 
 from anyangle import Recipe, Route, SDropout, convert_model
-from anyangle._checks import listing
-from anyangle._dropout.branches import mean_of
-from anyangle._dropout.layer import MOST_SPLITS
-from anyangle._grafts import Graft, graft
-from anyangle._recipes import kind_of
-from anyangle._surgery.backbone import bottom_up_networks
-from anyangle._surgery.converted import converted_within
-from anyangle._surgery.record import RECORD_KEY, Record, differences
+from anyangle.extend import (
+    MOST_SPLITS,
+    RECORD_KEY,
+    Graft,
+    bottom_up_networks,
+    graft,
+    kind_of,
+    listing,
+    mean_of,
+    record_differences,
+)
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def convert_detector(model: Model, *given: Recipe, recipes: Sequence[Mapping[str, Any]] = ()) -> Model:
+def convert_detector[Model: nn.Module](
+    model: Model, *given: Recipe, recipes: Sequence[Mapping[str, Any]] = ()
+) -> Model:
     """Convert a Detectron2 model or backbone in place, and return it. On an error, it stays as it was.
 
     `FME` and `FRPC` go to the bottom-up network, and name its layers as it does. `SDropout(p)` adds split dropout
@@ -52,7 +55,7 @@ def convert_detector(model: Model, *given: Recipe, recipes: Sequence[Mapping[str
 
 
 def bottom_up(model: nn.Module) -> nn.Module:
-    names = bottom_up_networks(dict(model.named_modules()))
+    names = bottom_up_networks(model)
     if len(names) != 1:
         raise ValueError(
             f"Expected one Detectron2 Backbone in this {type(model).__name__}, and found {listing(names)}. "
@@ -94,7 +97,7 @@ class AveragesBoxes(Graft):
         return super().predict_boxes_for_gt_classes(tree_map(mean_of, predictions), proposals)  # type: ignore[misc]
 
 
-def check_records_on_load(model: Model) -> Model:
+def check_records_on_load[Model: nn.Module](model: Model) -> Model:
     """Detectron2's checkpointer only logs a key that the model lacks, so a plain model would ignore a record."""
     if not any(getattr(hook, "hook", None) is _check_records for hook in model._load_state_dict_pre_hooks.values()):
         model.register_load_state_dict_pre_hook(_check_records)
@@ -102,12 +105,11 @@ def check_records_on_load(model: Model) -> Model:
 
 
 def _check_records(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    converted = converted_within(model)
+    modules = dict(model.named_modules())
     for key, tensor in state_dict.items():
         if key.startswith(prefix) and key.endswith(RECORD_KEY):
             name = key.removeprefix(prefix).rpartition(".")[0]
-            own = converted[name]._record().recipes if name in converted else ()
-            if found := differences(Record.from_tensor(tensor).recipes, own):
+            if found := record_differences(modules.get(name), tensor):
                 raise RuntimeError(
                     f"The checkpoint's {key!r} disagrees with the config: {'; '.join(found)}. "
                     "Set MODEL.ANYANGLE as it was in training."

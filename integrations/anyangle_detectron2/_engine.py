@@ -11,7 +11,7 @@ from detectron2.evaluation import DatasetEvaluators
 from detectron2.solver import LRMultiplier
 from detectron2.utils import comm
 
-from anyangle._checks import check_choice
+from anyangle.extend import check_choice
 from anyangle_detectron2._checkpoints import Checkpointer
 from anyangle_detectron2._config import blaming, head_keys, let_warmup_follow
 from anyangle_detectron2._data.coco import keypoint_flip_of

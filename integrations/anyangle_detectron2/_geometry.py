@@ -1,35 +1,12 @@
-"""Where a view takes points and boxes. Coordinates are Detectron2's: (x, y) from the image's top left corner."""
+"""Where a view takes boxes. It is worked out in float64, and so on the CPU: not every accelerator has that type."""
 
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from anyangle._ensemble.views import View
-from anyangle._tensors import Pair
-
 PointMap = Callable[[Tensor], Tensor]
 """Of points (..., 2)."""
-
-
-def inverse(view: View) -> View:
-    """Of the view's mirror and quarter turns."""
-    return View(view.mirror, view.turns if view.mirror else -view.turns % 4)
-
-
-def move_points(view: View, size: Pair, points: Tensor) -> Tensor:
-    """From an image of this size to its view, before any scaling."""
-    (height, width), (x, y) = size, points.unbind(-1)
-    if view.mirror:
-        x = width - x
-    for _ in range(view.turns):
-        x, y, height, width = y, width - x, width, height
-    if view.tilt:
-        cos, sin = math.cos(math.radians(view.tilt)), math.sin(math.radians(view.tilt))
-        x, y = x - width / 2, y - height / 2
-        x, y = x * cos + y * sin + width / 2, y * cos - x * sin + height / 2
-    return torch.stack((x, y), -1)
 
 
 def _move_axes(move: PointMap, centres: Tensor, across: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -39,18 +16,18 @@ def _move_axes(move: PointMap, centres: Tensor, across: Tensor, up: Tensor) -> t
 
 def move_boxes(move: PointMap, boxes: Tensor) -> Tensor:
     """Boxes (n, 4) as x1, y1, x2, y2. A tilted box goes around its inscribed ellipse: its corners are mostly empty."""
-    low, high = boxes.double().split(2, 1)
+    low, high = boxes.cpu().double().split(2, 1)
     across, up = torch.diag_embed((high - low) / 2).unbind(1)
     centres, across, up = _move_axes(move, (low + high) / 2, across, up)
     reach = torch.hypot(across, up)
-    return torch.cat((centres - reach, centres + reach), 1).to(boxes.dtype)
+    return torch.cat((centres - reach, centres + reach), 1).to(boxes)
 
 
 def move_rotated_boxes(move: PointMap, boxes: Tensor) -> Tensor:
     """Boxes (n, 5) as centre x, centre y, width, height, and degrees anticlockwise. The top stays the top."""
-    centres, sizes, degrees = boxes.double().split(2, 1)
+    centres, sizes, degrees = boxes.cpu().double().split(2, 1)
     cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
     centres, across, up = _move_axes(move, centres, torch.cat((cos, -sin), 1), torch.cat((-sin, -cos), 1))
     sizes = sizes * torch.stack((across.norm(dim=1), up.norm(dim=1)), 1)
     degrees = (torch.atan2(-up[:, :1], -up[:, 1:]).rad2deg() + 180) % 360 - 180
-    return torch.cat((centres, sizes, degrees), 1).to(boxes.dtype)
+    return torch.cat((centres, sizes, degrees), 1).to(boxes)

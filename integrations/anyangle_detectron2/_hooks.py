@@ -18,7 +18,7 @@ from detectron2.utils.file_io import PathManager
 from fvcore.common.registry import Registry
 from torch import Tensor, nn
 
-from anyangle._grafts import has_graft
+from anyangle.extend import has_graft
 from anyangle_detectron2._backbones import check_levels, convert_backbone, converts_itself
 from anyangle_detectron2._config import (
     blaming,

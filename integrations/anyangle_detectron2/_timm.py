@@ -10,10 +10,7 @@ from detectron2.modeling import Backbone
 from torch import Tensor, nn
 
 from anyangle import FME, convert_model, recorded_recipes
-from anyangle._checks import check_choice
-from anyangle._ensemble.grids import GridTracer, size_of, spanning
-from anyangle._ensemble.warp import resample
-from anyangle._grafts import Graft, graft, host_class
+from anyangle.extend import Graft, GridTracer, check_choice, graft, host_class, resample, size_of, spanning
 
 _NORMS = ("FrozenBN", "BN", "SyncBN")
 _STAGES = {2: "stem", **{2**number: f"res{number}" for number in range(2, 9)}}

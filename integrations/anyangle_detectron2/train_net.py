@@ -18,7 +18,7 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.file_io import PathManager
 
 from anyangle import calibrate
-from anyangle._surgery.router_holder import summarise_router
+from anyangle.extend import has_router, summarise_router
 from anyangle_detectron2._checkpoints import load_for_evaluation, open_run
 from anyangle_detectron2._config import add_anyangle_config, config_file, without_download
 from anyangle_detectron2._data.coco import register_dataset
@@ -106,7 +106,7 @@ def _prepare_router(cfg: CfgNode, model: Any, dataset: str | None) -> None:
         if comm.is_main_process():
             with PathManager.open(f"{cfg.OUTPUT_DIR}/model_routed.pth", "wb") as file:
                 torch.save({"model": model.state_dict()}, file)
-    elif model._anyangle_router is None:
+    elif not has_router(model):
         raise ValueError("The weights hold no router. Pass --calibrate with a data set of upright images.")
     logging.getLogger("detectron2").info("The router %s.", summarise_router(model))
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from anyangle import FME, FRPC, Recipe, Route, convert_model
-from anyangle._conv.layer import KINDS_KEY
+from anyangle.extend import KINDS_KEY
 
 
 def _renamed(name: str, names: Sequence[str]) -> str | None:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyangle import FME, FRPC, Recipe, SDropout
-from anyangle._recipes import kind_of
-from anyangle._surgery.record import differences
+from anyangle.extend import differences, kind_of
 
 _PREFIXES: dict[str, type[Recipe]] = {"fme_": FME, "frpc_": FRPC}
 _TEXT_OPTIONS = ("reduce", "through", "align", "select")

@@ -18,7 +18,7 @@ from timm.models._registry import _model_pretrained_cfgs, _model_with_tags
 from torch import nn
 
 from anyangle import FME, FRPC, RPC, Recipe, SDropout
-from anyangle._hosts import has_filters_to_turn
+from anyangle.extend import has_filters_to_turn
 from anyangle_timm._create import create
 from anyangle_timm._zfnet import ZFNET_CFG, build_zfnet
 
@@ -66,16 +66,21 @@ def _tags_of(base: str) -> DefaultCfg | None:
 
 @register_model
 def anyangle(pretrained: bool = False, pretrained_cfg: Any = None, **kwargs: Any) -> nn.Module:
-    """Reopens a model that `convert_model` converted. Its saved architecture is `anyangle.<the plain one>`."""
+    """Reopens a model that `convert_model` converted. Its saved architecture is `anyangle.<the plain one>`.
+
+    timm lists this name with the others, so without a saved model it builds `resnet18_fme`.
+    """
+    if not isinstance(pretrained_cfg, dict):
+        return model_entrypoint("resnet18_fme")(pretrained, pretrained_cfg=pretrained_cfg, **kwargs)
     # timm drops the part after the dot, so read the config again.
-    source, architecture = pretrained_cfg.get("source") if isinstance(pretrained_cfg, dict) else None, ""
+    source, architecture = pretrained_cfg.get("source"), ""
     if source == "local-dir":
         architecture = load_model_config_from_path(pretrained_cfg["file"])[1]
     elif source == "hf-hub":
         architecture = load_model_config_from_hf(pretrained_cfg["hf_hub_id"], kwargs.get("cache_dir"))[1]
     base = split_model_name_tag(architecture)[1]
     if not is_model(base):
-        raise RuntimeError("'anyangle' only reopens saved models, as in create_model('local-dir:FOLDER').")
+        raise RuntimeError(f"The config's architecture is {architecture!r}, which names no model of timm's.")
     return create(architecture, base, model_entrypoint(base), None, pretrained, pretrained_cfg, **kwargs)
 
 

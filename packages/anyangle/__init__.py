@@ -5,15 +5,15 @@ from anyangle._audit.result import Audit
 from anyangle._conv.functional import frpc_conv2d
 from anyangle._conv.layer import FRPCConv2d
 from anyangle._dropout.layer import SplitDropout
-from anyangle._ensemble.directions import Directions
-from anyangle._ensemble.layer import FeatureEnsemble
-from anyangle._ensemble.views import register_view
+from anyangle._engine.layer import FeatureEnsemble
 from anyangle._recipes import FME, FRPC, RPC, Recipe, Route, SDropout
 from anyangle._surgery.calibrate import calibrate
-from anyangle._surgery.convert import convert_model, restore_model, revert_model
+from anyangle._surgery.convert import convert_model, from_pretrained, restore_model, revert_model
 from anyangle._surgery.describe import describe
 from anyangle._surgery.orientation import orientation
 from anyangle._surgery.record import recorded_recipes
+from anyangle._values.directions import Directions
+from anyangle._views.sets import register_view
 
 __all__ = [
     "FME",
@@ -31,6 +31,7 @@ __all__ = [
     "calibrate",
     "convert_model",
     "describe",
+    "from_pretrained",
     "frpc_conv2d",
     "orientation",
     "recorded_recipes",

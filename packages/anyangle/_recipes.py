@@ -10,12 +10,17 @@ from typing import Any
 from anyangle._checks import check_choice
 from anyangle._conv.filters import FilterChoice
 from anyangle._dropout.layer import check_rate
-from anyangle._ensemble.directions import Directions, parse_directions
-from anyangle._ensemble.layer import build_ensemble
-from anyangle._ensemble.views import View, parse_views, views_name
+from anyangle._engine.reduction import REDUCTIONS
+from anyangle._engine.run import ALIGNMENTS
+from anyangle._values.directions import Directions, parse_directions
+from anyangle._values.layouts import stated_layouts
+from anyangle._views.sets import View, parse_views, views_name
 
 _DEFAULT_COST = 2.0
 _LEAST_COST = 1.1
+_OMITTED_IF_EMPTY = ("directions", "whole", "methods", "layouts")
+
+type StatedLayouts = Mapping[str | int, str] | Sequence[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,8 @@ class Recipe:
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON or YAML."""
         options = json.loads(json.dumps(asdict(self)))
-        if options.get("directions") == []:
-            del options["directions"]
+        options = {key: value for key, value in options.items() if value or key not in _OMITTED_IF_EMPTY}
+        options |= {"layouts": dict(options["layouts"])} if "layouts" in options else {}
         return {"recipe": type(self).__name__, **options}
 
     @staticmethod
@@ -65,25 +70,47 @@ class FME(Recipe):
         views: `"c2"`, `"c4"`, `"flip"`, `"d4"`, `"cN"`, `"dN"`, `"scale:0.5,2"`, `"brightness:X"`,
             `"contrast:X"`, `"saturation:X"` or a registered name. A list, or names joined by `+`, gives
             every combination.
-        reduce: `"max"` or `"mean"`.
-        through: The module after which the ensemble ends. By default it covers the whole backbone.
+        reduce: `"max"`, `"mean"` or `"median"`. `"auto"` is the max on features, which a head reads next, and the
+            mean on a model's final outputs. Integers and booleans take a vote.
+        through: The module after which the ensemble ends. By default it covers the backbone if a run shows that
+            this is exact, and otherwise the whole model.
         layers: Instead, modules or patterns that each get an ensemble of their own.
         align: Where cells sit: `"none"`, `"centre"` or `"host"`. `"auto"` is `"centre"` for timm's
             `features_only` models, `"host"` for Detectron2's backbones, and otherwise `"none"`.
-        directions: Classes that the views swap, and channels that are vectors. The ensemble then covers the
-            whole model.
+        directions: Classes that the views swap, and channels that are vectors, points or boxes. The ensemble then
+            covers the whole model.
+        whole: Cover the whole model, and merge its outputs.
+        methods: Methods besides `forward` that take images, such as `["embed"]`.
+        layouts: Where the axes of an output or an argument are, if no run shows it, as in `{"features": "b h w c"}`.
     """
 
     views: str | Sequence[str] = "c4"
-    reduce: str = "max"
+    reduce: str = "auto"
     through: str | None = None
     layers: str | Sequence[str] | None = None
     align: str = "auto"
     directions: Directions | Sequence[Directions] = ()
+    whole: bool = False
+    methods: str | Sequence[str] = ()
+    layouts: StatedLayouts = ()
 
     def __post_init__(self) -> None:
-        ensemble = build_ensemble(views_name(self.views), self.reduce, self.align, directions=self.directions)
-        self._normalise(views=views_name(self.views), layers=_patterns(self.layers), directions=ensemble.directions)
+        check_choice("reduce", self.reduce, REDUCTIONS)
+        check_choice("align", self.align, ALIGNMENTS)
+        methods = (self.methods,) if isinstance(self.methods, str) else self.methods
+        if not isinstance(methods, Sequence) or not all(isinstance(name, str) for name in methods):
+            raise ValueError(f"methods must list names such as 'embed', not {self.methods!r}.")
+        if not isinstance(self.whole, bool):
+            raise ValueError(f"whole must be True or False, not {self.whole!r}.")
+        self._normalise(
+            views=views_name(self.views),
+            layers=_patterns(self.layers),
+            directions=parse_directions(self.directions, parse_views(views_name(self.views)), self.reduce),
+            methods=tuple(name for name in dict.fromkeys(methods) if name != "forward"),
+            layouts=stated_layouts(self.layouts),
+        )
+        if (self.whole or self.methods) and (self.through is not None or self.layers is not None):
+            raise ValueError("whole and methods cover a call to its end, and through and layers stop before that.")
         if self.directions and (self.through is not None or self.layers is not None):
             raise ValueError("directions describes the model's outputs, which through and layers leave outside.")
         if self.through is not None and not isinstance(self.through, str):
@@ -162,7 +189,8 @@ class Route(Recipe):
             one with the lowest entropy.
         cost: For the router: the mean arithmetic for each image, against the plain model's. By default, 2.
         align: Where the cells of maps sit: `"none"` or `"centre"`. `"auto"` is as for `FME`.
-        directions: Classes that the views swap, and channels that are vectors.
+        directions: Classes that the views swap, and channels that are vectors, points or boxes.
+        layouts: As for `FME`.
     """
 
     views: str | Sequence[str] = "c4"
@@ -170,9 +198,11 @@ class Route(Recipe):
     cost: float | None = None
     align: str = "auto"
     directions: Directions | Sequence[Directions] = ()
+    layouts: StatedLayouts = ()
 
     def __post_init__(self) -> None:
         views = parse_views(views_name(self.views))
+        self._normalise(layouts=stated_layouts(self.layouts))
         self._normalise(views=views_name(self.views), directions=parse_directions(self.directions, views))
         are_turns = all(view == View(view.mirror, view.turns, view.tilt) for view in views)
         if not are_turns or not any(view.turns or view.tilt for view in views):

@@ -40,12 +40,12 @@ def device_of(tensors: Iterable[Any]) -> torch.device:
 
 
 def to_bytes(text: str, device: torch.device) -> Tensor:
-    return torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).to(device, copy=True)
 
 
 def from_bytes(tensor: Tensor) -> bytes:
     # Scripts that average or halve a checkpoint turn every tensor into floats.
-    return bytes(tensor.double().round().long().tolist())
+    return bytes(tensor.cpu().float().round().long().tolist())
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -73,20 +73,6 @@ def has_plain_values(tensor: Tensor) -> bool:
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         and torch.autograd.forward_ad.unpack_dual(tensor).tangent is None
     )
-
-
-def reuse_freed_memory() -> None:
-    """Have glibc keep up to 62 MB of freed memory, or each tile would fault its pages in anew.
-
-    Its limit is twice the largest block that it has seen freed, counting those under 32 MB.
-    """
-    if is_eager():
-        _free_a_large_block()
-
-
-@functools.cache
-def _free_a_large_block() -> None:
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def constant(table: Callable[[Any], Any], key: Hashable, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ import typer
 from torch import nn
 
 from anyangle import FME, FRPC, Recipe, Route, calibrate, convert_model, describe, recorded_recipes
-from anyangle._route.fit import MOST_IMAGES
+from anyangle.extend import MOST_IMAGES
 from anyangle_cli._arguments import parse_options, parse_recipe
 from anyangle_cli._errors import CommandError, explained, note, printable
 from anyangle_cli._examples import FileExamples

@@ -5,7 +5,7 @@ from pathlib import Path
 from PIL import Image
 from pillow_heif import register_heif_opener
 
-from anyangle._pictures import in_8_bits, upright
+from anyangle.extend import in_8_bits, upright
 from anyangle_cli._errors import CommandError, explained
 
 register_heif_opener(thumbnails=False)  # Or `draft` would read the thumbnail, and never check the photo itself.

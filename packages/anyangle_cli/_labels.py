@@ -10,7 +10,7 @@ from typing import Any
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
-from anyangle._checks import listing
+from anyangle.extend import listing
 from anyangle_cli._errors import CommandError, explained
 
 type ClassMap = Mapping[str, int | str]

@@ -11,7 +11,7 @@ from torch import nn
 from tqdm import tqdm
 
 from anyangle import describe, recorded_recipes
-from anyangle._checks import check_choice
+from anyangle.extend import check_choice
 from anyangle_cli._arguments import parse_options, parse_recipe
 from anyangle_cli._convert import apply_recipes, calibrate_on, has_router
 from anyangle_cli._errors import CommandError, explained, note, printable

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from detectron2.modeling import build_backbone
+from detectron2.modeling import SwinTransformer, ViT, build_backbone
 from detectron2.structures import ImageList
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,8 +15,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import reference
-from anyangle import FME, FRPC, calibrate, convert_model, describe, revert_model
-from anyangle._ensemble import merge
+from anyangle import FME, FRPC, Route, calibrate, convert_model, describe, revert_model
+from anyangle._engine import run as running
 from anyangle_detectron2 import convert_detector, timm_backbone
 from small import FME_ON, FRPC_ON, config, detector, stock_config
 from support import lively
@@ -106,12 +106,12 @@ def blob_errors(network, size, align, monkeypatch):
     plain = {maps.shape[2:]: centre_of(maps) for maps in network(images).values()}
     errors = []
 
-    def keep(*args, reverse=merge.reverse_view):
+    def keep(*args, reverse=running.reverse_view):
         maps, seen = reverse(*args)
         errors.append((centre_of(maps) - plain[maps.shape[2:]]).abs().max().item())
         return maps, seen
 
-    monkeypatch.setattr(merge, "reverse_view", keep)
+    monkeypatch.setattr(running, "reverse_view", keep)
     convert_detector(network, FME("d4", align=align))(images)
     assert len(errors) == 8 * len(network.output_shape())
     return errors
@@ -305,3 +305,36 @@ def test_the_core_converts_a_whole_fpn_and_points_on_from_a_detector():
 def test_directions_are_refused_for_a_backbones_features():
     with pytest.raises(ValueError, match="only the backbone's features"):
         convert_detector(copy.deepcopy(RESNET), FME(directions={"vectors": [(0, 1)]}))
+
+
+def vitdet():
+    return ViT(img_size=64, embed_dim=8, depth=1, num_heads=1, use_abs_pos=False, window_size=2).eval()
+
+
+def swin():
+    network = SwinTransformer(embed_dim=8, depths=(1, 1), num_heads=(1, 1), window_size=2, out_indices=(0, 1))
+    network.eval()  # It returns nothing.
+    return network
+
+
+@pytest.mark.parametrize("build", [vitdet, swin])
+@torch.no_grad()
+def test_transformers_cells_tile_the_image_so_no_view_is_shifted(build):
+    plain, images = build(), torch.randn(1, 3, 64, 96)
+    ours = convert_detector(copy.deepcopy(plain), FME())
+    for level, maps in ours(images).items():
+        assert_close(maps, reference.ensemble(lambda x, level=level: plain(x)[level], images), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_scaled_view_of_vitdet_is_not_cropped():
+    network, sizes = convert_detector(vitdet(), FME("scale:0.7")), []
+    network.patch_embed.register_forward_pre_hook(lambda _, args: sizes.append(tuple(args[0].shape[2:])))
+    assert network(torch.randn(1, 3, 64, 96))["last_feat"].shape[2:] == (4, 6)
+    assert sizes == [(64, 96), (48, 64)]
+
+
+@pytest.mark.parametrize("recipe", [FME(), Route()])
+def test_the_core_refuses_a_whole_detector(recipe):
+    with pytest.raises(ValueError, match=r"whole detector.*convert_detector.*wrap_detector"):
+        convert_model(detector(), recipe)

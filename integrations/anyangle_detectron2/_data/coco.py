@@ -17,7 +17,7 @@ from detectron2.data.detection_utils import create_keypoint_hflip_indices
 from detectron2.structures import BoxMode
 from detectron2.utils.file_io import PathManager
 
-from anyangle._checks import listing
+from anyangle.extend import listing
 from anyangle_detectron2._data.exports import enclose_turned_boxes, grouping_ids, tidy
 from anyangle_detectron2._data.images import find_images, read_image, usual_folders
 

@@ -16,7 +16,7 @@ from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 from PIL import Image
 
-from anyangle._pictures import in_8_bits, upright
+from anyangle.extend import in_8_bits, upright
 
 _MOST_PROBLEMS_SHOWN = 5
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pycocotools import mask as rle
 
-from anyangle._tensors import Pair
+from anyangle.extend import Pair
 from anyangle_detectron2._data.images import read_image
 from anyangle_detectron2._data.outlines import box_as_mask, rotated_box
 from anyangle_detectron2._geometry import move_rotated_boxes

@@ -8,11 +8,8 @@ import torch
 from detectron2.data import transforms
 from numpy.typing import NDArray
 
-from anyangle._checks import check_choice
-from anyangle._ensemble.views import View, turned
-from anyangle._ensemble.warp import apply_view, size_in_view
-from anyangle._tensors import Pair
-from anyangle_detectron2._geometry import inverse, move_boxes, move_points, move_rotated_boxes
+from anyangle.extend import Pair, View, apply_view, check_choice, inverse, move_points, size_in_view, turned
+from anyangle_detectron2._geometry import move_boxes, move_rotated_boxes
 
 
 class Turn(transforms.Transform):  # type: ignore[misc]

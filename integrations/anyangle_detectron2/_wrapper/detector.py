@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from detectron2.modeling import BaseKeypointRCNNHead
@@ -12,23 +12,37 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 
 from anyangle import Route
-from anyangle._checks import check_choice, check_fraction
-from anyangle._ensemble.grids import size_of
-from anyangle._ensemble.views import View, parse_views, views_name
-from anyangle._ensemble.warp import apply_view, size_in_view
-from anyangle._grafts import Graft, graft, has_graft, ungraft
-from anyangle._route.running import near_best
-from anyangle._surgery.router_holder import HoldsRouter, router_of
+from anyangle.extend import (
+    Engine,
+    Graft,
+    HoldsRouter,
+    Inputs,
+    Pair,
+    Run,
+    Turnable,
+    View,
+    check_choice,
+    check_fraction,
+    graft,
+    has_graft,
+    inverse,
+    near_best,
+    parse_views,
+    router_of,
+    scaled_size,
+    size_in_view,
+    size_of,
+    ungraft,
+    views_name,
+)
 from anyangle_detectron2._convert import bottom_up
-from anyangle_detectron2._geometry import inverse
 from anyangle_detectron2._wrapper.merge import REDUCTIONS, merge_outputs, surest
 from anyangle_detectron2._wrapper.outputs import Output, turn_instances, turn_maps, turn_output
 
-Model = TypeVar("Model", bound=nn.Module)
 Input = dict[str, Any]
 
 
-def wrap_detector(
+def wrap_detector[Model: nn.Module](
     model: Model,
     views: str | Sequence[str] | Route = "c4",
     reduce: str = "confidence",
@@ -50,8 +64,10 @@ def wrap_detector(
         raise TypeError(f"Expected a Detectron2 model, such as predictor.model, not a {type(model).__name__}.")
     route = views if isinstance(views, Route) else None
     views = views.views if isinstance(views, Route) else views
-    if route is not None and (route.align != "auto" or route.directions):
-        raise ValueError("The wrapper reverses no feature maps, so the Route's align or directions would be ignored.")
+    if route is not None and (route.align != "auto" or route.directions or route.layouts):
+        raise ValueError(
+            "The wrapper reverses no feature maps, so the Route's align or directions or layouts would be ignored."
+        )
     has_router = route is not None and route.by == "router"
     if has_router:
         bottom_up(model)
@@ -75,7 +91,7 @@ def wrap_detector(
     return model
 
 
-def unwrap_detector(model: Model) -> Model:
+def unwrap_detector[Model: nn.Module](model: Model) -> Model:
     """Undo `wrap_detector` in place. A plain model is left alone."""
     for mixin in (RunsViews, RoutesDetector):
         if has_graft(model, mixin):
@@ -101,10 +117,10 @@ class RoutesDetector(HoldsRouter):
     pixel_mean: Tensor
     pixel_std: Tensor
 
-    def _routed_network(self) -> nn.Module:
+    def routed_network(self) -> nn.Module:
         return bottom_up(self)
 
-    def _routed_images(self, batches: Iterable[Any]) -> Iterator[Tensor]:
+    def routed_images(self, batches: Iterable[Any]) -> Iterator[Tensor]:
         for batch in batches:
             if not isinstance(batch, list | tuple) or not all(isinstance(each, dict) for each in batch):
                 raise TypeError("A detector's batch is a list of dicts with an 'image', as its data loader gives.")
@@ -136,16 +152,25 @@ class RunsViews(Graft):
         # brought to the same one, and meets the very same arithmetic.
         frames = [view for view in settings.views if view.scale == 1]
         frame = min(frames, key=lambda view: _fingerprint(turn_maps(view, inputs["image"])))
-        inputs = _input_in_view(frame, inputs)
+        image = turn_maps(frame, inputs["image"])
+        fields = _Fields(inputs, size_of(inputs["image"])).in_view(frame)
         views: Iterable[View] = settings.views
         if isinstance(self, RoutesDetector):
             router = router_of(self)
-            scores = router(next(self._routed_images([[inputs]])))
+            scores = router(Inputs([next(self.routed_images([[{"image": image}]]))], {}))
             views = itertools.compress(views, near_best(scores, router.settings.margin)[0].tolist())
-        outputs: Iterable[Output] = (
-            turn_output(inverse(view), plain([_input_in_view(view, inputs)])[0], settings.keypoint_flip)
-            for view in views
+
+        def network(images: Tensor, fields: _Fields) -> _Found:
+            return _Found(plain([fields.values | {"image": images[0]}])[0], settings.keypoint_flip)
+
+        is_scaled = len(frames) < len(settings.views)
+        run = Run(
+            Engine(settings.views),
+            network,
+            Inputs([image[None].float() if is_scaled else image[None], fields], {}),
+            self,
         )
+        outputs: Iterable[Output] = (piece.outputs[""] for piece in run.pieces([(view, None) for view in views]))
         if settings.routed_by == "confidence":
             outputs = surest(outputs)
         merged = merge_outputs(outputs, self, settings.reduce, settings.iou_threshold)
@@ -156,15 +181,29 @@ def _fingerprint(image: Tensor) -> tuple[Any, ...]:
     return image.shape, hashlib.sha256(image.detach().cpu().flatten().view(torch.uint8).numpy().data).digest()
 
 
-def _input_in_view(view: View, inputs: Input) -> Input:
-    image = inputs["image"]
-    size = inputs.get("height", image.shape[1]), inputs.get("width", image.shape[2])
-    height, width = size_in_view(view, size)
-    image = turn_maps(view, image)
-    scaled = image if view.scale == 1 else apply_view(View(scale=view.scale), image[None].float())[0]
-    changes = {"image": scaled, "height": height, "width": width}
-    if "proposals" in inputs:
-        proposals = turn_instances(view, inputs["proposals"])
-        proposals.proposal_boxes.scale(scaled.shape[2] / image.shape[2], scaled.shape[1] / image.shape[1])
-        changes["proposals"] = Instances(size_of(scaled), **proposals.get_fields())
-    return inputs | changes
+class _Fields(Turnable):
+    """What a detector takes beside an image of this size."""
+
+    def __init__(self, values: Input, image_size: Pair) -> None:
+        self.values, self.image_size = values, image_size
+
+    def in_view(self, view: View) -> "_Fields":
+        values, turned = self.values, size_in_view(view, self.image_size)
+        scaled = scaled_size(turned, view)
+        height, width = size_in_view(
+            view, (values.get("height", self.image_size[0]), values.get("width", self.image_size[1]))
+        )
+        changes = {"height": height, "width": width}
+        if "proposals" in values:
+            proposals = turn_instances(view, values["proposals"])
+            proposals.proposal_boxes.scale(scaled[1] / turned[1], scaled[0] / turned[0])
+            changes["proposals"] = Instances(scaled, **proposals.get_fields())
+        return _Fields(values | changes, scaled)
+
+
+class _Found(Turnable):
+    def __init__(self, output: Output, keypoint_flip: Sequence[int] | None) -> None:
+        self.output, self.keypoint_flip = output, keypoint_flip
+
+    def reversed(self, view: View) -> Output:
+        return turn_output(inverse(view), self.output, self.keypoint_flip)

@@ -8,7 +8,7 @@ import torch
 from detectron2.modeling.meta_arch.panoptic_fpn import PanopticFPN, combine_semantic_and_instance_outputs
 from torch import Tensor, nn
 
-from anyangle._route.running import TIE
+from anyangle.extend import TIE
 from anyangle_detectron2._wrapper.instances import Limits, merge_instances, scores_of
 from anyangle_detectron2._wrapper.outputs import INSTANCE_KEYS, Output
 

@@ -8,9 +8,8 @@ import torch
 from detectron2.structures import Boxes, Instances, RotatedBoxes
 from torch import Tensor
 
-from anyangle._ensemble.views import View
-from anyangle._ensemble.warp import apply_view, size_in_view
-from anyangle_detectron2._geometry import move_boxes, move_points, move_rotated_boxes
+from anyangle.extend import View, apply_view, move_points, size_in_view
+from anyangle_detectron2._geometry import move_boxes, move_rotated_boxes
 
 Output = dict[str, Any]
 """For one image."""

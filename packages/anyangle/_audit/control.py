@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyangle._ensemble.views import View
-from anyangle._ensemble.warp import apply_view
+from anyangle._views.sets import View
+from anyangle._views.warp import apply_view
 
 # A turn samples at all fractions f between pixels, which blurs with a mean variance f·(1 − f) of 1/6. So does this.
 _SHIFT = (1 - math.sqrt(1 / 3)) / 2
@@ -15,6 +15,8 @@ _SHIFT = (1 - math.sqrt(1 / 3)) / 2
 
 def control_image(images: Tensor, tilt: float) -> Tensor:
     """Blurred as much as by one interpolation, and blank where the tilt would move pixels off the canvas."""
+    if not images.is_floating_point():  # A mask has no blur.
+        return images
     padded = F.pad(images, (0, 1, 0, 1), mode="replicate")
     rows = torch.lerp(padded[:, :, :-1], padded[:, :, 1:], _SHIFT)
     blurred = torch.lerp(rows[..., :-1], rows[..., 1:], _SHIFT)

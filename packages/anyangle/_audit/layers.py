@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from anyangle._values.inputs import Inputs
+from anyangle._views.sets import View
+
 # One of them averages the channels, whichever way the map is laid out.
 _CHANNEL_AXES = (0, 2)
 
@@ -21,10 +24,12 @@ class _Call(NamedTuple):
     output: Sketch
 
 
-def first_inequivariant_layer(model: nn.Module, like: Tensor, tolerance: float) -> str | None:
+def first_inequivariant_layer(model: nn.Module, like: Inputs, tolerance: float) -> str | None:
     """No layer inside an ensemble is equivariant alone, so the search starts again wherever a map turns once more."""
     # Noise has no symmetry of its own, which a real image may have.
-    probe = torch.randn(like[:1].shape, generator=torch.Generator().manual_seed(0)).to(like)
+    probe = like.rows(slice(1))
+    noise = torch.randn(probe.leaves[probe.key].shape, generator=torch.Generator().manual_seed(0))
+    probe = probe.changed({probe.key: noise.to(probe.images)})
     suspect = None
 
     def turns(upright: Sketch, turned: Sketch) -> bool:
@@ -33,7 +38,9 @@ def first_inequivariant_layer(model: nn.Module, like: Tensor, tolerance: float) 
             for a, b in zip(upright, turned, strict=False)
         )
 
-    for upright, turned in zip(_calls(model, probe), _calls(model, probe.rot90(1, (2, 3))), strict=False):
+    for upright, turned in zip(
+        _calls(model, probe), _calls(model, probe.changed(probe.in_view(View(turns=1)))), strict=False
+    ):
         if turns(upright.new_input, turned.new_input):
             suspect = None
         if suspect is None and not turns(upright.output, turned.output):
@@ -41,7 +48,7 @@ def first_inequivariant_layer(model: nn.Module, like: Tensor, tolerance: float) 
     return suspect
 
 
-def _calls(model: nn.Module, image: Tensor) -> list[_Call]:
+def _calls(model: nn.Module, image: Inputs) -> list[_Call]:
     calls: list[_Call] = []
     inputs: list[Sketch] = []
     seen = WeakIdKeyDictionary()
@@ -63,7 +70,7 @@ def _calls(model: nn.Module, image: Tensor) -> list[_Call]:
             if not layer._modules or isinstance(layer, nn.Conv2d):
                 hooks.enter_context(layer.register_forward_pre_hook(before))
                 hooks.enter_context(layer.register_forward_hook(functools.partial(after, name)))
-        model(image)
+        image.call(model)
     return calls
 
 

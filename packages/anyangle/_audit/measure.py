@@ -1,9 +1,10 @@
 """Running a classifier on each image at each angle."""
 
+import functools
 import itertools
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -14,13 +15,14 @@ from anyangle._audit.control import control_image
 from anyangle._audit.layers import first_inequivariant_layer
 from anyangle._audit.result import Audit, Cost, Curve, WorstImage
 from anyangle._batches import checked_batches
-from anyangle._ensemble.views import MOST_VIEWS, View, turned
-from anyangle._ensemble.warp import apply_view
+from anyangle._engine.run import Engine, Run
 from anyangle._hosts import takes_any_layout
 from anyangle._operations import count_operations
 from anyangle._surgery.calibrate import in_eval_mode
-from anyangle._surgery.converted import Converted
-from anyangle._tensors import in_fast_layout
+from anyangle._surgery.converted import Converted, forward_signature
+from anyangle._surgery.plan import views_plan
+from anyangle._values.inputs import Inputs
+from anyangle._views.sets import MOST_VIEWS, View, turned
 
 _FLOAT32_TOLERANCE = 1e-3
 
@@ -39,9 +41,9 @@ def audit(model: nn.Module, batches: Iterable[Any], angles: int = 64, worst: int
     Where a conversion proves exact at the quarter turns, one pass serves the four angles that share a tilt.
 
     Args:
-        model: Maps images to logits (batch, classes).
-        batches: Preprocessed upright images (batch, channels, height, width), or `(images, labels)` pairs, as
-            from a `DataLoader`. They are read once.
+        model: Maps images to logits (batch, classes), or to a dict with `"logits"`.
+        batches: Preprocessed upright images (batch, channels, height, width), `(images, labels)` pairs, or dicts of
+            keywords and any `"labels"`, as from a `DataLoader`. They are read once.
         angles: How many, evenly spaced. A multiple of 4, so that the quarter turns are among them.
         worst: How many of the worst images to keep the probabilities of.
 
@@ -53,19 +55,17 @@ def audit(model: nn.Module, batches: Iterable[Any], angles: int = 64, worst: int
     check_angles(angles)
     if not isinstance(worst, int) or worst < 0:
         raise ValueError(f"worst must be a whole number from 0 up, not {worst!r}.")
-    checked = checked_batches(batches, model)
+    checked = checked_batches(batches, model, forward_signature(model))
     if (first := next(checked, None)) is None:
         raise ValueError("audit got no images: batches is empty.")
     degrees = [Fraction(360 * step, angles) for step in range(angles)]
     views = [turned(View(), False, angle) for angle in degrees]
     with in_eval_mode(model):
-        dtype = _checked_logits(model(first[0][:1].clone()), first[0][:1]).dtype
-        operations = count_operations(model, first[0].clone())
-        tolerance = max(_FLOAT32_TOLERANCE, 4 * torch.finfo(dtype).eps)
-        sweep = _Sweep(model, views, worst, tolerance, has_labels=first[1] is not None)
+        operations = count_operations(first[0].with_tensors(torch.clone).call, model)
+        sweep = _Sweep(model, views, worst, has_labels=first[1] is not None)
         for images, labels in itertools.chain([first], checked):
             sweep.add(images, labels)
-        layer = None if sweep.is_invariant else first_inequivariant_layer(model, first[0], tolerance)
+        layer = None if sweep.is_invariant else first_inequivariant_layer(model, first[0], sweep.tolerance)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     return Audit(
         angles=[float(angle) for angle in degrees],
@@ -76,7 +76,7 @@ def audit(model: nn.Module, batches: Iterable[Any], angles: int = 64, worst: int
         is_invariant=sweep.is_invariant,
         first_inequivariant_layer=layer,
         worst=sweep.worst,
-        cost=Cost(parameters, operations / len(first[0]), sweep.seconds / sweep.passes),
+        cost=Cost(parameters, operations / first[0].count, sweep.seconds / sweep.passes),
     )
 
 
@@ -101,15 +101,11 @@ class _Tally:
 
 
 class _Sweep:
-    def __init__(
-        self, model: nn.Module, views: list[View], most_worst: int, tolerance: float, has_labels: bool
-    ) -> None:
-        self.model, self.views, self.most_worst, self.tolerance = model, views, most_worst, tolerance
+    def __init__(self, model: nn.Module, views: list[View], most_worst: int, has_labels: bool) -> None:
+        self.model, self.views, self.most_worst, self.tolerance = model, views, most_worst, _FLOAT32_TOLERANCE
         # Another model may agree on upright images only, as one does that first sets them straight.
-        self.is_built_invariant = isinstance(model, Converted) and any(
-            plan.promise for plan in model._anyangle_plans.values()
-        )
-        self.takes_any_layout = takes_any_layout(model)
+        self.is_built_invariant = isinstance(model, Converted) and views_plan(model._anyangle_plans) is not None
+        self.engine = Engine(tuple(views), takes_any_layout=takes_any_layout(model))
         self.accuracy, self.agreement = _Tally(len(views)) if has_labels else None, _Tally(len(views))
         self.worst: list[WorstImage] = []
         self.images = self.passes = 0
@@ -119,10 +115,10 @@ class _Sweep:
     def is_invariant(self) -> bool:
         return self.largest_change <= self.tolerance * self.largest_spread
 
-    def add(self, images: Tensor, labels: Any) -> None:
+    def add(self, images: Inputs, labels: Any) -> None:
         if (labels is None) != (self.accuracy is None):
             raise ValueError("Some batches have labels and some have none.")
-        upright = self._logits(images)
+        upright = self._logits(images, View())
         self.largest_spread = max(self.largest_spread, (upright.amax(1) - upright.amin(1)).max().item())
         targets = upright.argmax(1) if labels is None else _checked_labels(labels, upright)
 
@@ -131,7 +127,7 @@ class _Sweep:
 
         readings = {View(): reading(upright)}
         for turns in (1, 2, 3):
-            logits = self._logits(apply_view(View(turns=turns), images))
+            logits = self._logits(images, View(turns=turns))
             self.largest_change = max(self.largest_change, (logits - upright).abs().max().item())
             readings[View(turns=turns)] = reading(logits)
         # Views a quarter turn apart lose the same pixels, and so share a control. An exact model answers them alike.
@@ -139,9 +135,10 @@ class _Sweep:
         run_views = [View(tilt=view.tilt) if view.tilt and shares_answers else view for view in self.views]
         for view in run_views:
             if view not in readings:
-                readings[view] = reading(self._logits(apply_view(view, images)))
+                readings[view] = reading(self._logits(images, view))
             if view.tilt not in controls:
-                controls[view.tilt] = self._logits(control_image(images, view.tilt)).argmax(1)
+                control = images.with_planes(functools.partial(control_image, tilt=view.tilt))
+                controls[view.tilt] = self._logits(control, View()).argmax(1)
         answers, probabilities = zip(*(readings[view] for view in run_views), strict=True)
 
         both = torch.stack([torch.stack(answers), torch.stack([controls[view.tilt] for view in self.views])])
@@ -151,19 +148,24 @@ class _Sweep:
         rows = zip(targets.tolist(), torch.stack(probabilities, 1).tolist(), both[0].T.tolist(), strict=True)
         self.worst += [WorstImage(index, *row) for index, row in enumerate(rows, self.images)]
         self.worst = sorted(self.worst, key=lambda image: -image.drop)[: self.most_worst]
-        self.images += len(images)
+        self.images += images.count
 
-    def _logits(self, images: Tensor) -> Tensor:
-        images = in_fast_layout(images.clone(), self.takes_any_layout)  # Hosts may work in place.
-        start = time.perf_counter()
-        logits = _checked_logits(self.model(images), images).float().cpu()
-        self.seconds += time.perf_counter() - start
-        self.passes += len(images)
-        return logits
+    def _logits(self, images: Inputs, view: View) -> Tensor:
+        def network(*args: Any, **kwargs: Any) -> Tensor:
+            start = time.perf_counter()
+            logits = _checked_logits(self.model(*args, **kwargs), images.count).cpu()
+            self.seconds += time.perf_counter() - start
+            return logits
+
+        (piece,) = Run(self.engine, network, images, self.model).pieces([(view, None)])
+        self.passes += images.count
+        self.tolerance = max(self.tolerance, 4 * torch.finfo(piece.outputs[""].dtype).eps)
+        return piece.outputs[""].float()
 
 
-def _checked_logits(output: object, images: Tensor) -> Tensor:
-    if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != len(images) or output.shape[1] < 2:
+def _checked_logits(output: object, count: int) -> Tensor:
+    output = output.get("logits", output) if isinstance(output, Mapping) else output
+    if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != count or output.shape[1] < 2:
         got = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise ValueError(f"audit needs logits (batch, classes) for two classes or more, and the model gave {got}.")
     if output.isnan().any():

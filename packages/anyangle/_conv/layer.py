@@ -75,9 +75,11 @@ class PoolsFilters(Graft):
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        was_meta = self.anyangle_kinds.is_meta
+        was_meta, kinds_dtype = self.anyangle_kinds.is_meta, self.anyangle_kinds.dtype
         self._anyangle_kept.clear()
         result = super()._apply(fn, *args, **kwargs)
+        # `Module.type` casts integers too.
+        self.anyangle_kinds, self._anyangle_up_down = self.anyangle_kinds.to(kinds_dtype), self._anyangle_up_down.bool()
         if was_meta:
             # `to_empty` leaves any bytes in the weights and the kinds, so there is nothing to choose by.
             first = self._anyangle_choice.first_kinds(len(self.weight), self.groups)

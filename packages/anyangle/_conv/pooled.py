@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anyangle._onednn import Filters, Geometry
-from anyangle._tensors import Pair, at_least_float32, even_step, is_traced, reuse_freed_memory
+from anyangle._tensors import Pair, at_least_float32, even_step, is_traced
 
 # Elements in all the terms of a tile. On a CPU, larger ones fault in fresh pages, and smaller ones cost calls.
 _CPU_TILE = 10 << 20
@@ -144,7 +144,6 @@ class PooledConv:
         if is_traced() or pixels.numel() == 0:
             yield everything, everything
             return
-        reuse_freed_memory()
         rows, columns = self.output_size(pixels)
         weight = bank[0].weight
         widest = max(len(weight), weight.shape[1] * self.groups)

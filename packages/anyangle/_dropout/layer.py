@@ -3,13 +3,11 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anyangle._checks import check_fraction
 from anyangle._dropout.branches import branches_of, join
 from anyangle._grafts import Graft
-from anyangle._tensors import Redirect
 
 MOST_SPLITS = 6
 """Every split doubles the work after it."""
@@ -68,25 +66,6 @@ class SplitsModule(Graft):
 
     def extra_repr(self) -> str:
         return f"p={self.p}, split=True"
-
-
-class SplitsHead(Graft):
-    """For a timm model whose `forward_head` calls `F.dropout` at its `drop_rate`."""
-
-    @staticmethod
-    def attach(module: Any, settings: float) -> None:
-        module._anyangle_host_rate, module.drop_rate = module.drop_rate, settings
-
-    @staticmethod
-    def detach(module: Any) -> None:
-        module.drop_rate = vars(module).pop("_anyangle_host_rate")
-
-    def forward_head(self, *args: Any, **kwargs: Any) -> Any:
-        host_method = super().forward_head  # type: ignore[misc]
-        if not self.training:
-            return host_method(*args, **kwargs)
-        with Redirect(F.dropout, split_dropout):
-            return host_method(*args, **kwargs)
 
 
 class SplitDropout(SplitsModule, nn.Dropout):

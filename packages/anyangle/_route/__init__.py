@@ -1,1 +1,1 @@
-"""View routing: score the views of an image cheaply, and run the model on the best."""
+"""The router: it scores the views of an image cheaply."""

@@ -1,18 +1,18 @@
 """Fitting a router to unlabelled upright images: of their views, the first is the one to pick."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from anyangle._ensemble.grids import size_of
-from anyangle._ensemble.views import View, parse_views, turned
-from anyangle._ensemble.warp import apply_view
+from anyangle._engine.choosing import TIE
 from anyangle._operations import count_operations
 from anyangle._route.reader import Reader, choose_taps
-from anyangle._route.router import Router, Settings, shrunk, turn_probabilities, view_features
-from anyangle._route.running import TIE
+from anyangle._route.router import Router, Settings, in_float32, shrunk, turn_probabilities, view_features
+from anyangle._values.inputs import Inputs
+from anyangle._views.sets import View, parse_views, turned
 
 FEWEST_IMAGES = 40
 MOST_IMAGES = 2000
@@ -27,17 +27,17 @@ _CHUNK = 8
 
 
 @torch.no_grad()
-def fit_router(network: nn.Module, batches: Iterable[Tensor], views_name: str, cost: float) -> Router:
+def fit_router(network: nn.Module, batches: Iterable[Inputs], views_name: str, cost: float) -> Router:
     """`network` is a copy for the router to keep. `batches` must not be empty."""
     views, generator = parse_views(views_name), torch.Generator().manual_seed(0)
     features: list[Tensor] = []
     labels: list[list[int]] = []
-    for images in (chunk for batch in batches for chunk in batch.split(_CHUNK)):
+    for images in (batch.rows(slice(row, row + _CHUNK)) for batch in batches for row in range(0, batch.count, _CHUNK)):
         if not features:
-            reader, side, own_cost = _reader_within(network, images[:1], len(views), cost - 1)
+            reader, side, own_cost = _reader_within(network, in_float32(images.rows(slice(1))), len(views), cost - 1)
         versions = list(_versions(images, views, 3 if side <= 128 else 2, generator))
         features.append(torch.stack([view_features(reader, each, views, side) for each, _ in versions], 1).cpu())
-        labels += [[label for _, label in versions]] * len(images)
+        labels += [[label for _, label in versions]] * images.count
     if len(labels) < FEWEST_IMAGES:
         raise ValueError(
             f"calibrate got {len(labels)} images. A router needs {FEWEST_IMAGES}, and a few hundred to be good."
@@ -53,24 +53,24 @@ def fit_router(network: nn.Module, batches: Iterable[Tensor], views_name: str, c
     affordable = min(int(len(gaps) * (cost - own_cost)), gaps.numel())
     margin = gaps.flatten().kthvalue(max(affordable, 1)).values.clamp(TIE, _WIDEST_MARGIN).item()
     runs = (gaps <= margin).sum().item() / len(gaps)
-    settings = Settings(views_name, cost, side, margin, _turn_accuracy(scores, truth, views), own_cost + runs)
-    return Router(reader, (weight * temperature).to(images.device), settings)
+    arguments = tuple(images.arguments) if len(images.arguments) > 1 else ()
+    settings = Settings(
+        views_name, cost, side, margin, _turn_accuracy(scores, truth, views), own_cost + runs, arguments
+    )
+    return Router(reader, (weight * temperature).to(images.images.device), settings)
 
 
-def _reader_within(network: nn.Module, image: Tensor, views: int, budget: float) -> tuple[Reader, int, float]:
+def _reader_within(network: nn.Module, image: Inputs, views: int, budget: float) -> tuple[Reader, int, float]:
     """The reader, the side of its views, and its cost against the plain network."""
 
-    def operations(module: nn.Module, images: Tensor) -> int:
-        return count_operations(module, images.clone())
-
-    whole, full_side = operations(network, image), math.sqrt(math.prod(size_of(image)))
-    reader = Reader(network, choose_taps(network, image.clone()))
-    share = _ROUTERS_SHARE * budget / views * whole / operations(reader, image)
+    whole, full_side = count_operations(image.with_tensors(torch.clone).call, network), math.sqrt(math.prod(image.size))
+    reader = Reader(network, choose_taps(network, image))
+    share = _ROUTERS_SHARE * budget / views * whole / count_operations(reader, [image])
     wanted = min(full_side * math.sqrt(share), full_side, _LARGEST_SIDE)
     step = 16 if wanted >= 56 else 4  # Cells come in whole numbers, so sizes between cost as much as the next.
     for side in range(max(round(wanted / step), 2) * step, 7, -step):
         try:
-            own_cost = views * operations(reader, shrunk(image, side)) / whole
+            own_cost = views * count_operations(reader, [shrunk(image, side)]) / whole
         except (AssertionError, RuntimeError) as error:
             raise ValueError(
                 f"The router runs the network on views of about {side}×{side} pixels, which failed: {error}. "
@@ -85,8 +85,8 @@ def _reader_within(network: nn.Module, image: Tensor, views: int, budget: float)
 
 
 def _versions(
-    images: Tensor, views: Sequence[View], count: int, generator: torch.Generator
-) -> Iterator[tuple[Tensor, int]]:
+    images: Inputs, views: Sequence[View], count: int, generator: torch.Generator
+) -> Iterator[tuple[Inputs, int]]:
     """The images and then crops of them, each with the index of its upright view."""
     unmirrored = [index for index, view in enumerate(views) if not view.mirror]
     for number in range(count):
@@ -94,15 +94,22 @@ def _versions(
         tall, wide, down, across, choice = torch.rand(5, generator=generator).tolist()
         if number:
             # Of any shape, since images will come in others than these.
-            height, width = (math.ceil(images.shape[2 + i] * (0.6 + 0.4 * part)) for i, part in enumerate((tall, wide)))
-            top, left = int(down * (images.shape[2] - height)), int(across * (images.shape[3] - width))
-            version = version[..., top : top + height, left : left + width]
+            version = version.with_planes(functools.partial(_cropped, (tall, wide), (down, across)))
         if number % 2 and len(unmirrored) == len(views):
-            version = version.flip(3)
+            version = version.changed(version.in_view(View(mirror=True)))
         if any(view.tilt for view in views):  # Or the sharpest view would always be the right one.
             label = unmirrored[int(choice * len(unmirrored))]
-            version = apply_view(turned(View(), False, -(90 * views[label].turns + views[label].tilt) % 360), version)
+            back = turned(View(), False, -(90 * views[label].turns + views[label].tilt) % 360)
+            version = version.changed(version.in_view(back))
         yield version, label
+
+
+def _cropped(sides: Sequence[float], corner: Sequence[float], planes: Tensor) -> Tensor:
+    for axis in (0, 1):
+        whole = planes.shape[2 + axis]
+        length = math.ceil(whole * (0.6 + 0.4 * sides[axis]))
+        planes = planes.narrow(2 + axis, int(corner[axis] * (whole - length)), length)
+    return planes
 
 
 def _regress(samples: Tensor, upright: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,11 +13,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from anyangle import _hosts
 from anyangle._checks import listing
-from anyangle._ensemble.grids import size_of
+from anyangle._engine.run import joined
+from anyangle._hosts import takes_any_layout
 from anyangle._onednn import PackedFilters
-from anyangle._tensors import Pair, at_least_float32, in_fast_layout
+from anyangle._route.precision import FullPrecision
+from anyangle._structure import is_in_head
+from anyangle._tensors import Pair, in_fast_layout
+from anyangle._values.inputs import Inputs
+from anyangle._values.layouts import MAP
+from anyangle._views.grids import size_of
 
 DEPTHS = 2
 """Earlier maps add cost to the fit and nothing to its accuracy."""
@@ -29,19 +34,23 @@ class _Read(Exception):
     """Leaves the host's code after the last tap."""
 
 
-def choose_taps(network: nn.Module, image: Tensor) -> list[str]:
+def choose_taps(network: nn.Module, image: Inputs) -> list[str]:
     """The modules that end the deepest stages, in the order in which they run."""
     outputs: list[tuple[str, Pair]] = []
 
     def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if isinstance(output, Tensor) and output.ndim == 4 and len(output) == 1:
+        if isinstance(output, Tensor) and output.ndim == 4:
             outputs.append((name, size_of(output)))
 
-    modules = {name: module for name, module in network.named_modules() if name and not _hosts.is_in_head(name)}
+    modules = {name: module for name, module in network.named_modules() if name and not is_in_head(name)}
     with contextlib.ExitStack() as hooks:
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(functools.partial(note, name)))
-        network(image)
+        image.with_tensors(torch.clone).call(network)
+    # A Siamese network starts over for its second image.
+    names = [name for name, _ in outputs]
+    stem = next((name for name in names if isinstance(modules[name], nn.Conv2d)), None)
+    outputs = outputs[: [*(place for place, name in enumerate(names) if name == stem), None, None][1]]
     calls = Counter(name for name, _ in outputs)
     outputs = [(name, size) for name, size in outputs if calls[name] == 1]
     # Going by convolutions leaves out channels-last tensors, and going by area leaves out gates.
@@ -61,20 +70,31 @@ class Reader(nn.Module):
     def __init__(self, network: nn.Module, taps: Sequence[str]) -> None:
         super().__init__()
         self.network, self.taps = network, list(taps)
-        self.takes_any_layout = _hosts.takes_any_layout(network)
+        self.takes_any_layout = takes_any_layout(network)
         self.filters = PackedFilters()
         for name in taps:
             network.get_submodule(name).register_forward_hook(functools.partial(_tap, len(taps)))
 
-    def forward(self, images: Tensor) -> Tensor:
-        token = _pooled.set([])
+    def forward(self, views: Sequence[Inputs]) -> Tensor:
+        """The features of each image of each view, which all have one shape."""
+        first = views[0]
+        if first.is_whole and len(views) > 1:
+            return torch.cat([self([view]) for view in views])
+        batch = joined([{key: view.leaves[key] for key in (*first.maps, *first.tables)} for view in views])
+        if first.maps[first.key] == MAP:
+            batch[first.key] = in_fast_layout(batch[first.key], self.takes_any_layout)
+        inputs, token = first.changed(batch), _pooled.set([])
         try:
-            packed = self.filters.in_use(images) if self.takes_any_layout else contextlib.nullcontext()
-            with packed, contextlib.suppress(_Read):
-                self.network(in_fast_layout(images, self.takes_any_layout))
-            return torch.cat(_pooled.get(), 1)
+            packed = self.filters.in_use(inputs.images) if self.takes_any_layout else contextlib.nullcontext()
+            with packed if inputs.images.is_cpu else FullPrecision(), contextlib.suppress(_Read):
+                inputs.call(self.network)
+            features = torch.cat(_pooled.get(), 1)
         finally:
             _pooled.reset(token)
+        if inputs.count == 1 or len(features) == inputs.count:
+            return features.mean(0, keepdim=True) if inputs.count == 1 else features
+        # The network has put frames or pairs into its batch, in an order of its own.
+        return torch.cat([self([view.rows(slice(row, row + 1))]) for view in views for row in range(view.count)])
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.filters = PackedFilters()
@@ -112,13 +132,13 @@ class Reader(nn.Module):
             is_parameter = isinstance(store[name], nn.Parameter)
             store[name] = nn.Parameter(value, requires_grad=False) if is_parameter else value
 
-    def drop_unused(self, image: Tensor) -> None:
+    def drop_unused(self, image: Inputs) -> None:
         """It also rounds the filters as a checkpoint will, so that a saved router is the one that was fitted."""
         self.filters = PackedFilters()  # A packed filter would hide the use of its weight.
         with _Usage() as usage:
-            self(image)
+            self([image])
         used = {key for key, store, name in self._slots() if id(store[name]) in usage.ids}
-        self.keep_only({key: tensor for key, tensor in self.tensors().items() if key in used}, image.device)
+        self.keep_only({key: tensor for key, tensor in self.tensors().items() if key in used}, image.images.device)
 
 
 def _stored_dtype(tensor: Tensor) -> torch.dtype:
@@ -127,7 +147,7 @@ def _stored_dtype(tensor: Tensor) -> torch.dtype:
 
 def _tap(count: int, module: nn.Module, args: Any, maps: Tensor) -> None:
     pooled = _pooled.get()
-    pooled.append(at_least_float32(maps).mean((2, 3)))
+    pooled.append(maps.mean((2, 3)))
     if len(pooled) == count:
         raise _Read
 

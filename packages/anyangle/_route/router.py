@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anyangle._ensemble.grids import size_of
-from anyangle._ensemble.views import View, parse_views
-from anyangle._ensemble.warp import apply_view
 from anyangle._route.reader import Reader
-from anyangle._tensors import at_least_float32, from_bytes, is_autocast, to_bytes
+from anyangle._tensors import from_bytes, to_bytes
+from anyangle._values.inputs import Inputs
+from anyangle._views.grids import size_of
+from anyangle._views.sets import View, parse_views
+from anyangle._views.warp import resized
 
 _SETTINGS, _WEIGHT, _NETWORK = "settings", "weight", "network."
 _SETTINGS_LENGTH = 1024
@@ -30,6 +30,8 @@ class Settings:
     held_out_accuracy: float
     held_out_cost: float
     """In arithmetic, against the plain model."""
+    arguments: Sequence[str] = ()
+    """Those that it was calibrated with, if there were more than the images."""
 
 
 class Router(nn.Module):
@@ -41,9 +43,10 @@ class Router(nn.Module):
         self.register_buffer(_WEIGHT, weight)
 
     @torch.no_grad()
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, inputs: Inputs) -> Tensor:
         """Scores (batch, views), whose softmax is the probability that a view is upright."""
-        return (view_features(self.reader, images, self.views, self.settings.side) * self.weight).sum(2)
+        inputs = inputs.only(self.settings.arguments or [inputs.key.partition(".")[0]])
+        return (view_features(self.reader, inputs, self.views, self.settings.side) * self.weight).sum(2)
 
     def to_tensors(self) -> dict[str, Tensor]:
         network = {_NETWORK + key: tensor for key, tensor in self.reader.tensors().items()}
@@ -59,31 +62,35 @@ class Router(nn.Module):
             reader = Reader(network, saved.pop("taps"))
             if saved.pop("tensors") != len(weights):
                 raise ValueError("some of its tensors are missing")
-            router = Router(reader, tensors[_WEIGHT].to(device, copy=True), Settings(**saved))
+            router = Router(reader, tensors[_WEIGHT].to(device, torch.float32, copy=True), Settings(**saved))
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise RuntimeError(f"The checkpoint's router is damaged, or from another network: {error!r}.") from error
         reader.keep_only(weights, device)
         return router
 
 
-def view_features(reader: Reader, images: Tensor, views: Sequence[View], side: int) -> Tensor:
+def view_features(reader: Reader, inputs: Inputs, views: Sequence[View], side: int) -> Tensor:
     """(batch, views, features), less each image's mean over its views, which says nothing of its turn."""
-    has_tilts = any(view.tilt for view in views)
-    if has_tilts:
-        images = _inscribed_disc(images)
-    # Shrinking once rounds differently at each turn, and in half precision that would change some picks.
-    if has_tilts or images.element_size() < 4 or is_autocast(images):
-        small = [shrunk(apply_view(view, images), side) for view in views]
-    else:
-        once = shrunk(images, side)
-        small = [apply_view(view, once) for view in views]
-    features = reader(torch.stack(small, 1).flatten(0, 1)).unflatten(0, (-1, len(views)))
+    with torch.autocast(inputs.images.device.type, enabled=False):
+        inputs = in_float32(inputs)
+        if any(view.tilt for view in views):
+            inputs = inputs.with_planes(_inscribed_disc)
+            small = [shrunk(inputs.changed(inputs.in_view(view)), side) for view in views]
+        else:
+            once = shrunk(inputs, side)
+            small = [once.changed(once.in_view(view)) for view in views]
+        features = reader(small).unflatten(0, (len(views), -1)).transpose(0, 1)
     return features - features.mean(1, keepdim=True)
 
 
-def shrunk(images: Tensor, side: int) -> Tensor:
+def in_float32(inputs: Inputs) -> Inputs:
+    """Half precision would round differently at each turn, and change some picks."""
+    return inputs.with_tensors(lambda each: each.as_subclass(Tensor).float() if each.is_floating_point() else each)
+
+
+def shrunk(inputs: Inputs, side: int) -> Inputs:
     """To a square, whatever their shape: the router then meets the cells that it was fitted on."""
-    return F.interpolate(at_least_float32(images), side, mode="bilinear", antialias=True).to(images.dtype)
+    return inputs.with_planes(lambda planes: resized(planes, (side, side), planes.is_floating_point()))
 
 
 def _inscribed_disc(images: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Applying recipes to a host model, and taking them back."""
+"""Converting a model in four steps: resolve, confirm, apply and record."""

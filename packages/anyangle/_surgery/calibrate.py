@@ -5,20 +5,20 @@ import itertools
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from anyangle._batches import checked_batches
 from anyangle._checks import listing
 from anyangle._conv.layer import PoolsFilters
+from anyangle._copies import plain_copy
 from anyangle._route import fit
-from anyangle._surgery.converted import converted_within
+from anyangle._route.holder import HoldsRouter, router_of, set_router, summarise_router
+from anyangle._surgery.converted import converted_within, forward_signature
 from anyangle._surgery.norms import refresh_norms
-from anyangle._surgery.router_holder import HoldsRouter, plain_copy, router_of, set_router, summarise_router
-
-Model = TypeVar("Model", bound=nn.Module)
+from anyangle._values.inputs import Inputs
 
 
 def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
@@ -31,9 +31,9 @@ def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
     images have no "up" to find.
 
     Args:
-        batches: Preprocessed images (batch, channels, height, width), or `(images, labels)` pairs, as from a
-            `DataLoader`. They are read once. About a hundred are enough for FRPC. A router needs a few hundred
-            upright ones, and stops reading at 2,000.
+        batches: Preprocessed images (batch, channels, height, width), `(images, labels)` pairs, or dicts of
+            keywords, as from a `DataLoader`. They are read once. About a hundred are enough for FRPC.
+            A router needs a few hundred upright ones, and stops reading at 2,000.
     """
     converted = converted_within(model)
     pooled: list[nn.Module] = [layer for layer in model.modules() if isinstance(layer, PoolsFilters)]
@@ -43,9 +43,11 @@ def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
     if len(holders) > 1:
         raise ValueError(f"{listing(holders)} each have a router. Calibrate them one by one.")
     holder = next(iter(holders.values()), None)
-    network = model if holder is None else holder._routed_network()
-    checked = checked_batches(batches if holder is None else holder._routed_images(batches), network)
-    images: Iterator[Tensor] = (batch for batch, _ in checked)
+    network = model if holder is None else holder.routed_network()
+    checked = checked_batches(
+        batches if holder is None else holder.routed_images(batches), network, forward_signature(network)
+    )
+    images: Iterator[Inputs] = (batch for batch, _ in checked)
     first = next(images, None)
     if first is None:
         raise ValueError("calibrate got no images: batches is empty.")
@@ -61,7 +63,8 @@ def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
             set_router(holder, fit.fit_router(plain_copy(network), shown, recipe.views, recipe.cost))
             _report(holder)
         if pooled:
-            refresh_norms(network, pooled, images)
+            owners = (each for each in converted.values() if any(layer in pooled for layer in each.modules()))
+            refresh_norms(network, pooled, images, next(owners, None))
         undo.pop_all()
     return model
 
@@ -79,10 +82,10 @@ def _report(holder: HoldsRouter) -> None:
         )
 
 
-def _at_most(count: int, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+def _at_most(count: int, batches: Iterable[Inputs]) -> Iterator[Inputs]:
     for images in batches:
-        yield images[:count]
-        if (count := count - len(images)) <= 0:
+        yield images.rows(slice(count))
+        if (count := count - images.count) <= 0:
             return
 
 

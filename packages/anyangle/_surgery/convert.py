@@ -1,34 +1,46 @@
 """Converting a model in place, and taking the conversion back."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+import contextlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from anyangle._checks import listing
-from anyangle._conv.layer import KINDS_KEY, PoolsFilters, check_kinds
-from anyangle._grafts import graft, has_graft, ungraft
-from anyangle._recipes import FME, FRPC, KINDS, Recipe, Route, SDropout, kind_of
-from anyangle._surgery.converted import Converted, Plans, converted_within
-from anyangle._surgery.norms import undo_calibration
-from anyangle._surgery.plan import Plan, undo_edits
-from anyangle._surgery.plan_dropout import head_drops_out, plan_dropout
-from anyangle._surgery.plan_fme import plan_fme
-from anyangle._surgery.plan_frpc import plan_frpc
-from anyangle._surgery.plan_route import plan_route
+from anyangle._grafts import ENTRIES, graft, has_graft, ungraft
+from anyangle._hosts import HOSTS
+from anyangle._recipes import FME, FRPC, Recipe, Route, SDropout, kind_of
+from anyangle._structure import Modules
+from anyangle._surgery.confirm import confirm
+from anyangle._surgery.converted import Converted, converted_within
+from anyangle._surgery.plan import Plan, Plans, views_plan
+from anyangle._surgery.plan_dropout import head_can_split, plan_dropout
+from anyangle._surgery.plan_frpc import eligible_layers, plan_frpc
+from anyangle._surgery.plan_views import plan_views, signature_of
 from anyangle._surgery.record import RECORD_KEY, Record
-from anyangle._surgery.router_holder import ROUTER_PREFIX, load_router, router_tensors
-from anyangle._surgery.structure import Modules, qualified
+from anyangle._surgery.resolve import resolve
+from anyangle._surgery.restoring import check_fit, recorded_plans
+from anyangle._trials.forms import Form, made_up_form
+from anyangle._trials.trial import Unrunnable
+from anyangle._values.inputs import as_inputs
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def convert_model[Model: nn.Module](model: Model, *recipes: Recipe) -> Model:
+def convert_model[Model: nn.Module](model: Model, *recipes: Recipe, example: Any = None) -> Model:
     """Apply recipes to a model in place, and return it. On an error, the model stays as it was.
 
-    Without recipes it applies `FRPC()`, and `SDropout()` if the head drops out. A recipe replaces an earlier
-    one of its kind. The model keeps its class, its module names and its keys, and gains no parameter.
+    Without recipes it applies `FME()`, and `FRPC()` and `SDropout()` where the model has layers for them. A recipe
+    replaces an earlier one of its kind. The model keeps its class, its module names and its keys, and gains no
+    parameter.
 
+    Args:
+        example: Images, a tuple of arguments or a dict of keywords, for the run that confirms an `FME` or a
+            `Route`. Without one an input is made up. Where that fails, the first call confirms.
+
+    >>> import torch
     >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
     >>> model = convert_model(model, FME()).eval()
     >>> images = torch.rand(1, 3, 9, 14)
@@ -36,16 +48,58 @@ def convert_model[Model: nn.Module](model: Model, *recipes: Recipe) -> Model:
     True
     """
     modules = _modules_to_convert(model)
-    if not recipes:
-        recipes = (FRPC(), SDropout()) if head_drops_out(modules) else (FRPC(),)
-    _install(model, _current_plans(model) | _plan(modules, recipes, saved_rates={}))
+    plans = _plans_that_stay(model, recipes)
+    for recipe in recipes or _default_recipes(modules, plans):
+        plans[kind_of(recipe)] = replace(_plan(modules, recipe, example), asked=recipe if recipes else None)
+    _apply_and_record(modules, plans)
     return model
+
+
+def _plan(modules: Modules, recipe: Recipe, example: Any) -> Plan:
+    if isinstance(recipe, FRPC):
+        return plan_frpc(modules, recipe)
+    if isinstance(recipe, SDropout):
+        return plan_dropout(modules, recipe, saved_rates={})
+    assert isinstance(recipe, FME | Route)
+    model, covers = modules[""], resolve(modules, recipe)
+    if covers[0].seen is not None:
+        signature = signature_of(model, "forward", recipe)
+        form = made_up_form(model, signature) if example is None else Form(as_inputs(example, signature))
+        with contextlib.suppress(*[Unrunnable] * (example is None)):
+            if form is not None:
+                plan = plan_views(modules, recipe, confirm(model, recipe, covers, form))
+                return replace(plan, form=form if form.is_plain else None)
+    return plan_views(modules, recipe, covers[-1])
+
+
+def _apply_and_record(modules: Modules, plans: Plans) -> None:
+    model: Any = modules[""]
+    for kind, plan in plans.items():
+        for name, part, _ in plan.edits:
+            method = part if isinstance(part, str) else "forward" * ("forward" in vars(part))
+            if method in vars(modules.get(name, nn.Module())):
+                raise ValueError(
+                    f"The {method} of {name or 'the model'!r} was replaced on the instance, and would bypass "
+                    f"{kind.__name__}. Convert the model before the tool that did that."
+                )
+    if not isinstance(model, Converted):
+        graft(model, Converted, None)
+    if views_plan(plans) is not views_plan(model._anyangle_plans):
+        model._anyangle_is_settled = False
+    model._install(plans)
+    for mixin in [mixin for host in HOSTS for mixin in host.model_grafts(model)]:
+        if has_graft(model, mixin):
+            ungraft(model, mixin)
+        if plans:
+            graft(model, mixin, None)
+    if not plans:
+        ungraft(model, Converted)
 
 
 def revert_model[Model: nn.Module](model: Model) -> Model:
     """Undo `convert_model` in place. Weights stay as they are, and a plain model is left alone."""
     for converted in converted_within(model).values():
-        _install(converted, {})
+        _apply_and_record({"": converted}, {})
     return model
 
 
@@ -54,13 +108,25 @@ def restore_model[Model: nn.Module](model: Model, state_dict: Mapping[str, Tenso
     modules = _modules_to_convert(model)
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"Expected a state dict, not a {type(state_dict).__name__}. Load the file first.")
-    record = Record.from_tensor(state_dict[RECORD_KEY]) if RECORD_KEY in state_dict else Record((), {})
-    plans = _plan(modules, record.recipes, record.rates)
-    _check_fit(modules, plans, state_dict)
-    _install(model, plans)
+    record = Record.from_tensor(state_dict[RECORD_KEY]) if RECORD_KEY in state_dict else Record()
+    plans = recorded_plans(modules, record, state_dict)
+    check_fit(modules, plans, state_dict)
+    _apply_and_record(modules, plans)
     # Copying into the meta device would drop the values without a word.
     model.load_state_dict(state_dict, assign=any(parameter.is_meta for parameter in model.parameters()))
     return model
+
+
+def from_pretrained(folder: str | os.PathLike[str]) -> nn.Module:
+    """Open what `save_pretrained` wrote for a Hugging Face or smp model, converted as it was and in eval mode."""
+    config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))
+    for host in HOSTS:
+        if opened := host.open_folder(Path(folder), config):
+            return restore_model(*opened).eval()
+    raise ValueError(
+        f"{folder} holds no model of transformers or segmentation_models_pytorch. "
+        "For timm's, import anyangle_timm and call timm.create_model('local-dir:FOLDER', pretrained=True)."
+    )
 
 
 def _modules_to_convert(model: nn.Module) -> Modules:
@@ -69,82 +135,29 @@ def _modules_to_convert(model: nn.Module) -> Modules:
     wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel)
     if isinstance(model, wrappers) or hasattr(model, "_orig_mod"):
         raise TypeError(f"Convert the model before wrapping or compiling it: this is a {type(model).__name__}.")
-    return dict(model.named_modules())
+    modules = dict(model.named_modules())
+    if not isinstance(model, Converted) and (taken := [name for name in modules if hasattr(modules[name], ENTRIES)]):
+        raise ValueError(f"{listing(taken)} holds the ensemble of another model. Call revert_model on that one first.")
+    return modules
 
 
-def _current_plans(model: nn.Module) -> Plans:
-    return model._anyangle_plans if isinstance(model, Converted) else {}
-
-
-def _plan(modules: Modules, recipes: Iterable[Recipe], saved_rates: Mapping[str, float]) -> Plans:
-    plans: Plans = {}
-    for recipe in recipes:
-        kind = kind_of(recipe)
-        if kind in plans:
-            raise ValueError(f"A model takes one {kind.__name__}, but got {plans[kind].recipe} and {recipe}.")
-        if isinstance(recipe, FME):
-            plans[kind] = plan_fme(modules, recipe)
-        elif isinstance(recipe, FRPC):
-            plans[kind] = plan_frpc(modules, recipe)
-        elif isinstance(recipe, Route):
-            plans[kind] = plan_route(modules, recipe)
-        elif isinstance(recipe, SDropout):
-            plans[kind] = plan_dropout(modules, recipe, saved_rates)
-        for name, mixin, _ in plans[kind].edits:
-            if "forward" in vars(mixin) and "forward" in vars(modules[name]):
-                raise ValueError(
-                    f"The forward of {name or 'the model'!r} was replaced on the instance, and would bypass "
-                    f"{kind.__name__}. Convert the model before the tool that did that."
-                )
+def _plans_that_stay(model: nn.Module, recipes: Sequence[Recipe]) -> Plans:
+    kinds = [kind_of(recipe) for recipe in recipes]
+    for kind in kinds:
+        if len(same := [str(recipe) for recipe in recipes if kind_of(recipe) is kind]) > 1:
+            raise ValueError(f"A model takes one {kind.__name__}, but got {' and '.join(same)}.")
+    plans = dict(model._anyangle_plans) if isinstance(model, Converted) else {}
+    if (earlier := views_plan(plans)) and earlier.asked is None and {FME, Route} & {*kinds}:
+        del plans[kind_of(earlier.recipe)]
+    if {FME, Route} <= {*plans, *kinds}:
+        raise ValueError("FME and Route are alternatives, and a model takes one. To change over, call revert_model.")
     return plans
 
 
-def _install(model: nn.Module, plans: Plans) -> None:
-    """Go from the model's plans to these. Those that are in both stay untouched."""
-    if FME in plans and Route in plans:
-        raise ValueError("FME and Route are alternatives, and a model takes one. To change over, call revert_model.")
-    modules, before = dict(model.named_modules()), _current_plans(model)
-
-    def absent_from(these: Plans, others: Plans) -> list[Plan]:
-        return [plan for kind, plan in these.items() if others.get(kind) is not plan]
-
-    for plan in absent_from(before, plans):
-        if isinstance(plan.recipe, FRPC):
-            undo_calibration(model)
-        undo_edits(model, plan)
-    if before:
-        ungraft(model, Converted)
-    for plan in absent_from(plans, before):
-        for name, mixin, settings in plan.edits:
-            graft(modules[name], mixin, settings)
-    if plans:
-        graft(model, Converted, {kind: plans[kind] for kind in KINDS if kind in plans})
-
-
-def _check_fit(modules: Modules, plans: Plans, state_dict: Mapping[str, Any]) -> None:
-    """Find what a strict load would refuse, while nothing has changed yet."""
-    own = modules[""].state_dict()
-    shapes = {key: getattr(value, "shape", None) for key, value in own.items() if not key.startswith(ROUTER_PREFIX)}
-    recipe = plans[Route].recipe if Route in plans else None
-    if isinstance(recipe, Route) and recipe.by == "router" and (router := router_tensors(state_dict)):
-        load_router(modules[""], recipe, router)
-        state_dict = {key: value for key, value in state_dict.items() if not key.startswith(ROUTER_PREFIX)}
-    shapes.pop(RECORD_KEY, None)
-    edits = plans[FRPC].edits if FRPC in plans else ()
-    choices = {modules[name]: choice for name, mixin, choice in edits if mixin is PoolsFilters}
-    for name, module in modules[""].named_modules(remove_duplicate=False):  # A shared layer has keys for each name.
-        key = qualified(name, KINDS_KEY)
-        if has_graft(module, PoolsFilters):
-            del shapes[key]
-        if module in choices:
-            shapes[key] = (module.out_channels,)
-            if key in state_dict:
-                check_kinds(key, state_dict[key], module, choices[module])
-    saved = {key: getattr(value, "shape", None) for key, value in state_dict.items() if key != RECORD_KEY}
-    problems = {
-        "Missing keys": [key for key in shapes if key not in saved and not key.endswith("num_batches_tracked")],
-        "Unexpected keys": [key for key in saved if key not in shapes],
-        "Keys of another shape": [key for key in saved if key in shapes and saved[key] != shapes[key]],
+def _default_recipes(modules: Modules, plans: Plans) -> list[Recipe]:
+    suits = {
+        FME(): Route not in plans,
+        FRPC(): bool(eligible_layers(modules, FRPC())),
+        SDropout(): head_can_split(modules),
     }
-    if found := [f"{problem}: {listing(keys)}." for problem, keys in problems.items() if keys]:
-        raise RuntimeError(f"The checkpoint does not fit this {type(modules['']).__name__}. {' '.join(found)}")
+    return [recipe for recipe, is_due in suits.items() if is_due and kind_of(recipe) not in plans]

@@ -1,64 +1,101 @@
-"""The mixin of a converted model: it knows its plans, writes their record, and checks a checkpoint's."""
+"""The mixin of a converted model. It holds the plans, confirms new kinds of call, and keeps the record."""
 
 import itertools
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anyangle import _hosts
-from anyangle._conv.layer import KINDS_KEY, PoolsFilters, check_kinds
-from anyangle._grafts import Graft
-from anyangle._recipes import Recipe
-from anyangle._surgery.plan import Plan
-from anyangle._surgery.record import RECORD_KEY, Record, differences
-from anyangle._surgery.structure import qualified
+from anyangle._grafts import ENTRIES, Call, Graft
+from anyangle._recipes import FME, KINDS, Route, kind_of
+from anyangle._surgery.apply import apply
+from anyangle._surgery.confirm import confirm
+from anyangle._surgery.cover import Cover
+from anyangle._surgery.plan import Plans, views_plan
+from anyangle._surgery.plan_views import plan_views, signature_of
+from anyangle._surgery.record import RECORD_KEY, Record
+from anyangle._surgery.resolve import resolve
+from anyangle._surgery.restoring import check_pooled_layers, recorded_plans
 from anyangle._tensors import device_of
+from anyangle._trials.forms import Form, call_key, outputs_key, sized_key
+from anyangle._trials.trial import Unrunnable
+from anyangle._values.inputs import Inputs, Signature
 
-Plans = dict[type[Recipe], Plan]
-"""One for each kind of recipe."""
-
-_FIXED_LENGTH = 16384
+_CONFIRMING = threading.RLock()
 
 
 class Converted(Graft):
     anyangle_record: Tensor
     _anyangle_plans: Plans
+    _anyangle_is_settled: bool
+    """Whether its outputs have been used or saved. From then on the ensemble stays where it is."""
 
     @staticmethod
-    def attach(module: Any, settings: Plans) -> None:
-        module._anyangle_plans = settings
+    def attach(module: Any, settings: None) -> None:
+        module._anyangle_plans, module._anyangle_is_settled = {}, False
         device = device_of(itertools.chain(module.parameters(), module.buffers()))
         module.register_buffer(RECORD_KEY, module._record_on(device))
-        # timm saves the architecture's name, and rebuilds a plain model unless that leads back to us.
-        cfg = getattr(module, "pretrained_cfg", None)
-        architecture = cfg.get("architecture") if isinstance(cfg, dict) else None
-        module._anyangle_architecture = architecture
-        if architecture:
-            _name_architecture(module, _hosts.SAVED_ARCHITECTURE.format(architecture))
 
     @staticmethod
     def detach(module: Any) -> None:
-        if module._anyangle_architecture:
-            _name_architecture(module, module._anyangle_architecture)
-        if remembered := getattr(module, "_model_args", None):
-            module._model_args = {k: v for k, v in remembered.items() if not _hosts.matches(k, _hosts.TIMM_OPTIONS)}
-        del module._anyangle_plans, module._anyangle_architecture, module.anyangle_record
+        del module._anyangle_plans, module._anyangle_is_settled, module.anyangle_record
 
-    def _record(self) -> Record:
-        plans = self._anyangle_plans.values()
-        rates = {name: rate for plan in plans for name, rate in plan.rates.items()}
-        return Record(tuple(plan.recipe for plan in plans), rates)
+    def _install(self, plans: Plans) -> None:
+        with torch.inference_mode(False):
+            apply(self, self._anyangle_plans, plans)
+        self._anyangle_plans = {kind: plans[kind] for kind in KINDS if kind in plans}
+        self.anyangle_record = self._record_on(self.anyangle_record.device)
+
+    @torch._disable_dynamo
+    def _confirm_and_call(self, call: Call, inputs: Inputs) -> Any:
+        if torch.compiler.is_exporting() or getattr(self, "_is_replica", False):
+            raise RuntimeError(
+                "No run has confirmed this kind of call yet, and none can during an export or under DataParallel. "
+                "Call the model itself once first, or give convert_model an example."
+            )
+        with _CONFIRMING:
+            plan: Any = views_plan(self._anyangle_plans)
+            cover, form, failure = plan.cover, Form(inputs), None
+            is_open = cover.is_pending or not (
+                self._anyangle_is_settled or cover.seen is None or call.method != "forward"
+            )
+            covers = resolve(dict(self.named_modules()), plan.recipe) if is_open else [cover]
+            if call.method != "forward":  # A method that the backbone's ensemble does not cover gets its own.
+                covers = [cover, replace(cover, methods=(*cover.methods, call.method))]
+            try:
+                self._set_cover(cover := confirm(self, plan.recipe, covers, form, call.method, self.training), form)
+            except Unrunnable as error:
+                failure = error  # If the input is at fault, the model's own error says so best.
+            outputs = vars(self)[ENTRIES][call.method].entry(call)
+            if failure or (cover.seen is not None and outputs_key(call.method, outputs) not in cover.seen):
+                if not cover.is_around(call.method):
+                    why = failure or "a copy of the model gave other outputs"
+                    raise ValueError(f"Cannot confirm that this call is exact: {why}. Convert with FME(whole=True).")
+                keys = sized_key(call_key(call.method, inputs), inputs.size), outputs_key(call.method, outputs)
+                self._set_cover(replace(cover, seen=None if cover.seen is None else (*cover.seen, *keys)), form)
+            self._anyangle_is_settled |= call.method == "forward"
+            return outputs
+
+    def _set_cover(self, cover: Cover, form: Form) -> None:
+        old: Any = views_plan(self._anyangle_plans)
+        new = plan_views(dict(self.named_modules()), old.recipe, cover)
+        form = form if form.is_plain and (old.form is None or old.form.is_made_up) else old.form
+        self._install(self._anyangle_plans | {kind_of(old.recipe): replace(new, asked=old.asked, form=form)})
 
     def _record_on(self, device: torch.device) -> Tensor:
-        # Detectron2's checkpointer drops a key whose shape differs, and a record that disagrees must reach us.
-        return self._record().to_tensor(device, _FIXED_LENGTH if _hosts.is_a(self, _hosts.DETECTRON2) else 0)
+        return Record.of(self._anyangle_plans).to_tensor(device)
+
+    def _differences(self, record: Record) -> list[str]:
+        asked = [plan.asked for plan in self._anyangle_plans.values()]
+        return record.differences(filter(None, asked), may_add=None in asked)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         was_meta = self.anyangle_record.is_meta
         result = super()._apply(fn, *args, **kwargs)
-        if was_meta:  # `to_empty` leaves any bytes in it.
+        if was_meta or self.anyangle_record.dtype != torch.uint8:  # `to_empty` leaves any bytes, and `type` casts.
             self.anyangle_record = self._record_on(self.anyangle_record.device)
         return result
 
@@ -71,30 +108,49 @@ class Converted(Graft):
         """The model loads before its layers, so a refusal here leaves every weight as it was."""
         key = prefix + RECORD_KEY
         if key in state_dict and not state_dict[key].is_meta:
-            if found := differences(Record.from_tensor(state_dict[key]).recipes, self._record().recipes):
-                raise RuntimeError(
-                    f"The checkpoint was saved with other recipes: {'; '.join(found)}. "
-                    "restore_model(model, state_dict) converts a model as its checkpoint records."
-                )
-            self._check_layers(state_dict, prefix)
+            self._adopt(Record.from_tensor(state_dict[key]), state_dict, prefix)
         # With assign=True this becomes the buffer, so it goes where the weights will be.
         is_meta = self.anyangle_record.is_meta
-        device = device_of(state_dict.values()) if is_meta else self.anyangle_record.device
-        state_dict[key] = self._record_on(device)
+        state_dict[key] = self._record_on(device_of(state_dict.values()) if is_meta else self.anyangle_record.device)
+        if self.anyangle_record.shape != state_dict[key].shape:
+            self.anyangle_record = state_dict[key].clone()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _check_layers(self, state_dict: Mapping[str, Any], prefix: str) -> None:
-        for name, layer in self.named_modules():
-            if isinstance(layer, PoolsFilters):
-                key = prefix + qualified(name, KINDS_KEY)
-                if key in state_dict:
-                    check_kinds(key, state_dict[key], layer, layer._anyangle_choice)
-                elif prefix + qualified(name, "weight") in state_dict:
-                    raise RuntimeError(f"The checkpoint is converted, but lacks {key!r}, its choice of filters.")
+    def _adopt(self, record: Record, state_dict: dict[str, Any], prefix: str) -> None:
+        """What the user left open, the checkpoint decides. What the user stated must match."""
+        if found := self._differences(record):
+            raise RuntimeError(
+                f"The checkpoint was saved with other recipes: {'; '.join(found)}. "
+                "restore_model(model, state_dict) converts a model as its checkpoint records."
+            )
+        modules, own = dict(self.named_modules()), self._anyangle_plans
+        plans = recorded_plans(modules, record, state_dict, prefix)
+        check_pooled_layers(modules, plans, state_dict, prefix)
+        for kind, saved in plans.items():
+            if (mine := own.get(kind)) is None:
+                plans[kind] = replace(saved, asked=None)
+            elif (mine.recipe, mine.layers) == (saved.recipe, saved.layers) and (
+                saved.cover in (None, mine.cover) or saved.cover.is_pending
+            ):
+                plans[kind] = mine
+            else:
+                plans[kind] = replace(saved, asked=mine.asked, form=mine.form)
+        self._install(plans)
+        self._anyangle_is_settled |= any(kind in plans for kind in (FME, Route)) and not (
+            record.cover and record.cover.is_pending
+        )
 
 
-def _name_architecture(model: Any, name: str) -> None:
-    model.pretrained_cfg = model.default_cfg = {**model.pretrained_cfg, "architecture": name}
+def record_differences(model: nn.Module | None, record: Tensor) -> list[str]:
+    """Where a checkpoint's record contradicts a model, which may be a plain one."""
+    saved = Record.from_tensor(record)
+    return model._differences(saved) if isinstance(model, Converted) else saved.differences(())
+
+
+def forward_signature(model: nn.Module) -> Signature:
+    """With what the recipe says about the arguments."""
+    plan: Any = views_plan(model._anyangle_plans) if isinstance(model, Converted) else None
+    return signature_of(model, "forward", plan.recipe if plan else FME())
 
 
 def converted_within(model: nn.Module) -> dict[str, Converted]:

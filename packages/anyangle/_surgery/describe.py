@@ -1,24 +1,96 @@
-"""A table of what was converted."""
+"""A table of what was converted, and a verdict from a run."""
+
+from collections import defaultdict
+from typing import Any
 
 from torch import nn
 
-from anyangle._surgery.converted import converted_within
-from anyangle._surgery.router_holder import HoldsRouter, summarise_router
+from anyangle._grafts import has_graft
+from anyangle._hosts import host_of
+from anyangle._recipes import FME, Route
+from anyangle._route.holder import HoldsRouter, summarise_router
+from anyangle._surgery.confirm import examine
+from anyangle._surgery.converted import Converted, converted_within
+from anyangle._surgery.cover import Cover
+from anyangle._surgery.plan import views_plan
+from anyangle._surgery.plan_views import signature_of
+from anyangle._surgery.resolve import is_known
+from anyangle._trials.forms import Form, made_up_form
+from anyangle._trials.trial import Unrunnable
+from anyangle._values.inputs import as_inputs
+from anyangle._views.sets import exact_turn, parse_views
 
 
-def describe(model: nn.Module) -> str:
-    """A table of the model's recipes and layers, and which kind of robustness they give."""
+def describe(model: nn.Module, example: Any = None) -> str:
+    """A table of the model's recipes and layers, how its outputs are read, and whether it is invariant.
+
+    The verdict comes from a run on a copy of the model as it is now, unless an adapter knows the model.
+
+    Args:
+        example: As for `convert_model`.
+    """
     sections = []
     for name, converted in converted_within(model).items():
-        plans = converted._anyangle_plans.values()
         rows = [("recipe", "where", "what")]
-        rows += [(type(plan.recipe).__name__, where or "model", what) for plan in plans for where, what in plan.rows]
+        for plan in converted._anyangle_plans.values():
+            rows += [(type(plan.recipe).__name__, where or "model", what) for where, what in plan.rows]
         if isinstance(converted, HoldsRouter):
             rows.append(("Route", "router", summarise_router(converted)))
         widths = [max(len(row[column]) for row in rows) for column in range(2)]
-        promise = next((plan.promise for plan in plans if plan.promise), None)
-        verdict = f"Invariant: {promise}." if promise else "Not invariant: these recipes pay only through training."
         title = f"{type(converted).__name__} at {name!r}" if name else type(converted).__name__
         table = [f"  {recipe:<{widths[0]}}  {where:<{widths[1]}}  {what}" for recipe, where, what in rows]
-        sections.append("\n".join([title, *table, verdict]))
+        sections.append("\n".join([title, *table, *_findings(converted, example)]))
     return "\n\n".join(sections) or f"{type(model).__name__}: not converted."
+
+
+def _findings(model: Converted, example: Any) -> list[str]:
+    plan: Any = views_plan(model._anyangle_plans)
+    if plan is None:
+        return ["Not invariant: these recipes pay only through training."]
+    recipe, cover, flaw = plan.recipe, plan.cover, None
+    if (promise := _promise(recipe, cover)) is None:
+        return ["Not invariant: no turn or mirror of the image gives this same set of views."]
+    modules = dict(model.named_modules())
+    for name, part, _ in plan.edits:
+        if name not in modules or not has_graft(modules[name], part):
+            return [f"Not invariant: {name!r} held the ensemble, and has been replaced. Convert the model again."]
+    if example is not None or not is_known(modules, recipe, cover):
+        signature = signature_of(model, "forward", recipe)
+        form = plan.form or made_up_form(model, signature) if example is None else Form(as_inputs(example, signature))
+        try:
+            if form is None:
+                raise Unrunnable("no input can be made up")
+            cover, flaw = examine(model, recipe, cover, form)
+        except (TypeError, ValueError) as error:
+            if isinstance(error, Unrunnable) and example is None:
+                return ["So far unconfirmed: no input can be made up. Call the model once, or pass an example."]
+            flaw = str(error).partition(". ")[0].removesuffix(".")
+    lines = [f"It covers the whole model. {cover.reason}"] if cover.reason else []
+    lines += [f"Outputs: {_outputs(recipe, cover)}."] if cover.layouts.get("forward") else []
+    lines += [] if flaw else [f"Covers: {_methods(model, recipe, cover)}."]
+    return [*lines, f"Not invariant: {flaw[0].lower()}{flaw[1:]}." if flaw else f"Invariant: {promise}."]
+
+
+def _promise(recipe: FME | Route, cover: Cover) -> str | None:
+    views = parse_views(str(recipe.views))
+    turns = {1: "quarter turns", 2: "half turns", 4: ""}[exact_turn(views)]
+    mirrors = "mirrors" if any(view.mirror for view in views) else ""
+    stride = cover.lattice and f"stride·k + {cover.lattice.remainder}".removesuffix(" + 0")
+    sizes = f" at sizes {stride or 'stride·k + 1'}" if cover.align == "host" else ""
+    return (
+        f"exact under {' and '.join(filter(None, (turns, mirrors)))}{sizes}, in eval mode" if turns or mirrors else None
+    )
+
+
+def _outputs(recipe: Any, cover: Cover) -> str:
+    keys: dict[str, list[str]] = defaultdict(list)
+    for key, text in {**cover.layouts["forward"], **dict(recipe.layouts)}.items():
+        keys[" or ".join(f"'{each}'" for each in text.split("|"))] += [key] * (key not in ("", "*"))
+    return "; ".join(f"{', '.join(names)} as {text}" if names else text for text, names in keys.items())
+
+
+def _methods(model: nn.Module, recipe: FME | Route, cover: Cover) -> str:
+    methods = ["forward", *getattr(recipe, "methods", ())]
+    if parts := host_of(model).methods(model):
+        methods += [name for name in (parts.features, parts.intermediates) if hasattr(model, name)]
+    return ", ".join(methods) + (f", and any method that calls {cover.place.on!r}" if cover.place.on else "")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anyangle._surgery.converted import converted_within
+from anyangle._values.inputs import Inputs
 
 FEWEST_VALUES = 16
 """For each channel of a norm. A variance of fewer says little."""
@@ -18,19 +18,21 @@ FEWEST_VALUES = 16
 _STASH = "_anyangle_calibration"
 
 
-def refresh_norms(model: nn.Module, pooled: list[nn.Module], batches: Iterator[Tensor]) -> None:
-    """The model is in eval mode, and there is at least one batch. On an error, the statistics stay."""
+def refresh_norms(
+    model: nn.Module, pooled: list[nn.Module], batches: Iterator[Inputs], owner: nn.Module | None
+) -> None:
+    """The model is in eval mode, and there is at least one batch. On an error, the statistics stay.
+
+    `owner` is the converted model, which keeps the old ones.
+    """
     first = next(batches)
-    norms = _norms_after(pooled, model, first[:1])
+    norms = _norms_after(pooled, model, first.rows(slice(1)))
     before = _statistics(norms)
     try:
         _refresh(norms, model, itertools.chain([first], batches) if norms else [])
     except BaseException:
         _set_statistics(norms, before)
         raise
-    owner = next(
-        (each for each in converted_within(model).values() if any(layer in pooled for layer in each.modules())), None
-    )
     if owner is not None:
         earlier = vars(owner).get(_STASH)
         if earlier is not None and earlier.norms == norms and earlier.is_untrained(owner, before):
@@ -44,7 +46,7 @@ def undo_calibration(model: nn.Module) -> None:
         _set_statistics(stash.norms, stash.before)
 
 
-def _norms_after(pooled: list[nn.Module], model: nn.Module, image: Tensor) -> list[nn.Module]:
+def _norms_after(pooled: list[nn.Module], model: nn.Module, image: Inputs) -> list[nn.Module]:
     """The norms that a pooled layer feeds: those that its output reaches when it is made NaN."""
     norms = [module for module in model.modules() if isinstance(getattr(module, "running_var", None), Tensor)]
     reached = {inner for layer in pooled for inner in layer.modules()}  # A layer may hold its own norm.
@@ -55,7 +57,7 @@ def _norms_after(pooled: list[nn.Module], model: nn.Module, image: Tensor) -> li
             hooks.enter_context(
                 norm.register_forward_pre_hook(lambda norm, args: reached.add(norm) if args[0].isnan().any() else None)
             )
-        model(image)
+        image.call(model)
     return [norm for norm in norms if norm in reached]
 
 
@@ -81,13 +83,13 @@ class _Moments:
             norm.running_var.copy_(((self.squares - self.sums**2 / self.count) / (self.count - 1)).clamp(min=0))
 
 
-def _refresh(norms: list[nn.Module], model: nn.Module, batches: Iterable[Tensor]) -> None:
+def _refresh(norms: list[nn.Module], model: nn.Module, batches: Iterable[Inputs]) -> None:
     moments = [_Moments() for _ in norms]
     with contextlib.ExitStack() as hooks:
         for norm, hook in zip(norms, moments, strict=True):
             hooks.enter_context(norm.register_forward_pre_hook(hook))
         for images in batches:
-            model(images)
+            images.call(model)
     if (fewest := min((hook.count for hook in moments), default=FEWEST_VALUES)) < FEWEST_VALUES:
         raise ValueError(
             f"calibrate needs more images: a norm saw {fewest} values for each channel, and needs {FEWEST_VALUES}."

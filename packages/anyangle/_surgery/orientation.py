@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from anyangle._checks import check_images
 from anyangle._recipes import Route
+from anyangle._route.holder import HoldsRouter, router_of
+from anyangle._route.routed import model_sureness
 from anyangle._route.router import turn_probabilities
 from anyangle._surgery.calibrate import in_eval_mode
-from anyangle._surgery.converted import converted_within
-from anyangle._surgery.router_holder import HoldsRouter, router_of
-from anyangle._surgery.stand_ins import ENTRIES_ATTRIBUTE
+from anyangle._surgery.converted import converted_within, forward_signature
+from anyangle._surgery.plan_views import forward_engine
+from anyangle._values.inputs import as_inputs
 
 
 class Orientation(NamedTuple):
@@ -28,23 +29,27 @@ def orientation(model: nn.Module, images: Any) -> Orientation:
     `image.rot90(-int(degrees) // 90, (-2, -1))` or Pillow's `photo.rotate(-degrees, expand=True)` sets it upright.
 
     Args:
-        images: Preprocessed, as for the model itself.
+        images: Preprocessed, as for the model itself, or a tuple of its arguments or a dict of its keywords.
     """
     holder = next((module for module in model.modules() if isinstance(module, HoldsRouter)), None)
     if holder is not None:
         score: Any = router_of(holder)
-        batches, views = holder._routed_images([images]), score.views
+        network, batches, views = holder.routed_network(), holder.routed_images([images]), score.views
     else:
         routed = [each for each in converted_within(model).values() if Route in each._anyangle_plans]
         if not routed:
             raise ValueError("orientation needs a routed model. Call convert_model(model, Route()) and calibrate it.")
-        entry = getattr(routed[0], ENTRIES_ATTRIBUTE)["forward"]
-        batches, views, score = [images], entry.ensemble.views, functools.partial(entry.sureness, routed[0])
+        network, batches = routed[0], [images]
+        if routed[0]._anyangle_plans[Route].cover.is_pending:  # type: ignore[union-attr]
+            with torch.no_grad(), in_eval_mode(model):
+                as_inputs(images, forward_signature(network)).call(network)
+        engine = forward_engine(network, routed[0]._anyangle_plans[Route])
+        views, score = engine.views, functools.partial(model_sureness, network, engine)
     scores = [torch.empty(0, len(views))]
     with in_eval_mode(model):
         for batch in batches:
-            check_images(batch)
-            scores += [score(batch).cpu()] if len(batch) else []
+            inputs = as_inputs(batch, forward_signature(network))
+            scores += [score(inputs).cpu()] if inputs.count else []
     degrees, probabilities = turn_probabilities(torch.cat(scores), views)
     confidence, best = probabilities.max(1)
     if confidence.isnan().any():

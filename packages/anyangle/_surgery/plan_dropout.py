@@ -4,40 +4,39 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from anyangle import _hosts
 from anyangle._checks import listing
 from anyangle._dropout.layer import (
     MOST_SPLITS,
     SPATIAL_DIMS,
     SplitDropout,
-    SplitsHead,
     SplitsModule,
     check_rate,
 )
-from anyangle._grafts import host_class
+from anyangle._grafts import Graft, host_class
+from anyangle._hosts import HOSTS, host_of
 from anyangle._recipes import SDropout
+from anyangle._structure import Modules, is_in_head, is_within, owner_of, qualified, select, weight_layers
 from anyangle._surgery.plan import Edit, Plan
-from anyangle._surgery.structure import Modules, calls, is_within, owner_of, qualified, select, weight_layers
 
-_FUNCTIONAL = "forward_head"
+
+class _Functional(nn.Module):
+    """Stands for a head's call of a dropout function, so that `layers` can pick it like a module."""
+
+    def __init__(self, mixin: type[Graft], p: float) -> None:
+        super().__init__()
+        self.mixin, self.p = mixin, p
 
 
 def _with_functional_heads(modules: Modules) -> Modules:
-    """Add a name for each functional head dropout, so that `layers` can pick it like a module."""
-    heads = {
-        qualified(name, _FUNCTIONAL): module
-        for name, module in modules.items()
-        if calls(module, _FUNCTIONAL, "dropout") and calls(module, _FUNCTIONAL, "drop_rate")
-    }
+    heads: Modules = {}
+    for name, module in modules.items():
+        for method, mixin, rate in filter(None, (host.functional_dropout(module) for host in HOSTS)):
+            heads[qualified(name, method)] = _Functional(mixin, vars(module).get("_anyangle_host_rate", rate))
     return modules | heads
 
 
-def _is_functional(name: str) -> bool:
-    return name.rpartition(".")[2] == _FUNCTIONAL
-
-
-def _problem(name: str, module: nn.Module) -> str | None:
-    if _is_functional(name):
+def _problem(module: nn.Module) -> str | None:
+    if isinstance(module, _Functional):
         return None
     if isinstance(module, SplitDropout):
         return "it splits already"
@@ -46,8 +45,8 @@ def _problem(name: str, module: nn.Module) -> str | None:
     return None
 
 
-def _host_rate(name: str, module: nn.Module) -> float:
-    return float(vars(module).get("_anyangle_host_rate", getattr(module, "drop_rate" if _is_functional(name) else "p")))
+def _host_rate(module: nn.Module) -> float:
+    return float(vars(module).get("_anyangle_host_rate", module.p))
 
 
 def _head_dropouts(modules: Modules) -> list[str]:
@@ -55,37 +54,38 @@ def _head_dropouts(modules: Modules) -> list[str]:
     places = {name: place for place, name in enumerate(modules)}
     last_conv = max((places[name] for name in layers if isinstance(modules[name], nn.Conv2d)), default=-1)
 
-    def is_in_head(name: str) -> bool:
-        if _is_functional(name) or _hosts.is_in_head(name):
+    def drops_in_head(name: str) -> bool:
+        if isinstance(modules[name], _Functional) or is_in_head(name):
             return True
         owner = owner_of(name, modules)
-        if _hosts.is_a(modules[owner], _hosts.TIMM) or not (layers and is_within(layers[-1], owner)):
+        if host_of(modules[owner]).names_its_heads or not (layers and is_within(layers[-1], owner)):
             return False
         # Attributes of the model itself are registered in any order, so go by their kind.
         is_attribute = "." not in name and not isinstance(modules[""], nn.Sequential)
         return places[name] > last_conv or (is_attribute and isinstance(modules[name], nn.Dropout))
 
-    return [name for name, module in modules.items() if _problem(name, module) is None and is_in_head(name)]
+    return [name for name, module in modules.items() if _problem(module) is None and drops_in_head(name)]
 
 
-def head_drops_out(modules: Modules) -> bool:
+def head_can_split(modules: Modules) -> bool:
     modules = _with_functional_heads(modules)
-    return any(_host_rate(name, modules[name]) > 0 for name in _head_dropouts(modules))
+    rates = [rate for name in _head_dropouts(modules) if (rate := _host_rate(modules[name]))]
+    return 0 < len(rates) <= MOST_SPLITS and max(rates) < 1
 
 
 def plan_dropout(modules: Modules, recipe: SDropout, saved_rates: Mapping[str, float]) -> Plan:
     """`saved_rates` stand in where the host has no rate of its own."""
     modules = _with_functional_heads(modules)
     if recipe.layers is not None:
-        names = select(modules, recipe.layers, lambda name: _problem(name, modules[name]), "SDropout")
+        names = select(modules, recipe.layers, lambda name: _problem(modules[name]), "SDropout")
     elif not (names := _head_dropouts(modules)):
-        others = [name for name, module in modules.items() if _problem(name, module) is None]
+        others = [name for name, module in modules.items() if _problem(module) is None]
         raise ValueError(
             "SDropout found no dropout in the head. Add an nn.Dropout to it, or name one in layers. "
             f"The choices are: {listing(others)}."
         )
 
-    rates = {name: recipe.p or _host_rate(name, modules[name]) or saved_rates.get(name, 0.0) for name in names}
+    rates = {name: recipe.p or _host_rate(modules[name]) or saved_rates.get(name, 0.0) for name in names}
     idle = [name for name, rate in rates.items() if rate == 0]
     if len(idle) == len(names) or set(idle) & set(recipe.layers or ()):
         raise ValueError(
@@ -101,7 +101,9 @@ def plan_dropout(modules: Modules, recipe: SDropout, saved_rates: Mapping[str, f
             f"{MOST_SPLITS} layers: choose them in layers, from {listing(rates)}."
         )
     edits = [
-        Edit(name.rpartition(".")[0], SplitsHead, rate) if _is_functional(name) else Edit(name, SplitsModule, rate)
+        Edit(name.rpartition(".")[0], layer.mixin, rate)
+        if isinstance(layer := modules[name], _Functional)
+        else Edit(name, SplitsModule, rate)
         for name, rate in rates.items()
     ]
     return Plan(recipe, edits, [(name, f"p={rate:g}") for name, rate in rates.items()], rates=rates)

@@ -1,20 +1,38 @@
 """Which convolutions `FRPC` converts."""
 
+import glob
+import itertools
+from collections.abc import Sequence
+
 from torch import nn
 
-from anyangle import _hosts
 from anyangle._conv.filters import FilterChoice
 from anyangle._conv.functional import kernel_problem
 from anyangle._conv.layer import FRPCConv2d, PoolsFilters, layer_shares, summarise
+from anyangle._hosts import HOSTS, host_of
 from anyangle._recipes import FRPC
-from anyangle._surgery.fusing import GUARDS
+from anyangle._structure import Modules, ancestors, is_in_head, is_within, qualified, select
 from anyangle._surgery.plan import Edit, Plan
-from anyangle._surgery.structure import Modules, ancestors, select
 
 DEFAULT_LAYERS = 3
 
 
-def plan_frpc(modules: Modules, recipe: FRPC) -> Plan:
+def plan_frpc(modules: Modules, recipe: FRPC, saved_layers: Sequence[str] = ()) -> Plan:
+    """`saved_layers` stand in for the default ones."""
+    if not (names := eligible_layers(modules, recipe, saved_layers)):
+        raise ValueError(
+            "FRPC found no eligible layer in the backbone. It needs a Conv2d with an odd square kernel of "
+            "3×3 or more, and enough filters for the fractions. To convert a layer of the head, name it in layers."
+        )
+    choice = FilterChoice(recipe.rotate, recipe.flip, recipe.select, recipe.seed)
+    edits = [Edit(name, PoolsFilters, choice) for name in names]
+    for block in dict.fromkeys(above for name in names for above in ancestors(name)):
+        edits += [Edit(block, guard, None) for host in HOSTS for guard in host.pooled_block_grafts(modules[block])]
+    rows = [(name, summarise(layer_shares(modules[name], choice))) for name in names]
+    return Plan(recipe, edits, rows, layers=tuple(names))
+
+
+def eligible_layers(modules: Modules, recipe: FRPC, saved_layers: Sequence[str] = ()) -> list[str]:
     choice = FilterChoice(recipe.rotate, recipe.flip, recipe.select, recipe.seed)
 
     def problem(name: str) -> str | None:
@@ -31,26 +49,20 @@ def plan_frpc(modules: Modules, recipe: FRPC) -> Plan:
             return f"these fractions of its {conv.out_channels} filters round to none"
         return None
 
-    if recipe.layers is not None:
-        names = select(modules, recipe.layers, problem, "FRPC")
-    else:
-        names = []
-        for name, module in reversed(modules.items()):
-            if isinstance(module, nn.Conv2d) and not _hosts.is_in_head(name) and problem(name) is None:
-                names.insert(0, name)
-            if len(names) == DEFAULT_LAYERS:
-                break
-    if not names:
-        raise ValueError(
-            "FRPC found no eligible layer in the backbone. It needs a Conv2d with an odd square kernel of "
-            "3×3 or more, and enough filters for the fractions. To convert a layer of the head, name it in layers."
-        )
-    rows = [(name, summarise(layer_shares(modules[name], choice))) for name in names]
-    blocks = dict.fromkeys(above for name in names for above in ancestors(name))
-    guards = [
-        Edit(block, mixin, None)
-        for block in blocks
-        for method, mixin in GUARDS.items()
-        if hasattr(modules[block], method)
-    ]
-    return Plan(recipe, [Edit(name, PoolsFilters, choice) for name in names] + guards, rows)
+    if patterns := recipe.layers or [glob.escape(name) for name in saved_layers]:
+        return select(modules, patterns, problem, "FRPC")
+    backbones = _backbones(modules)
+    names = (
+        name
+        for name, module in reversed(modules.items())
+        if isinstance(module, nn.Conv2d) and not is_in_head(name) and any(is_within(name, each) for each in backbones)
+    )
+    return list(itertools.islice((name for name in names if problem(name) is None), DEFAULT_LAYERS))[::-1]
+
+
+def _backbones(modules: Modules) -> list[str]:
+    """Of the detector or segmenter that the model is or holds. Without one, all that is not named like a head."""
+    for name, module in modules.items():
+        if parts := host_of(module).backbones(module):
+            return [qualified(name, part) for part in parts]
+    return [""]

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from torch import nn
 
 from anyangle import Audit, audit
-from anyangle._audit.measure import check_angles
+from anyangle.extend import check_angles
 from anyangle_cli._audit.advice import recommend
 from anyangle_cli._audit.findings import Example, Finding, summary
 from anyangle_cli._audit.report import COLOURS, render_report

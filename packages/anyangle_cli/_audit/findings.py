@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from PIL import Image
 
 from anyangle import Audit
-from anyangle._audit.result import WorstImage
+from anyangle.extend import WorstImage
 from anyangle_cli._labels import Labels
 
 

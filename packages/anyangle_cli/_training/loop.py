@@ -15,7 +15,7 @@ from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
-from anyangle._hosts import trains_in_any_layout
+from anyangle.extend import trains_in_any_layout
 from anyangle_cli._errors import CommandError, explained, note
 from anyangle_cli._progress import shown
 from anyangle_cli._training.batches import Examples, HeldOutBatches, Share, TrainingBatches, loader, seed_from

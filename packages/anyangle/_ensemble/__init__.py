@@ -1,1 +1,0 @@
-"""The feature map ensemble, and the views that it runs."""

@@ -1,0 +1,46 @@
+"""One adapter for each host. It says all that is known about that host, and no other file names the host's classes."""
+
+from torch import nn
+
+from anyangle._hosts.base import Host
+from anyangle._hosts.detectron2 import Detectron2
+from anyangle._hosts.hugging_face import HuggingFace
+from anyangle._hosts.smp import SegmentationModels
+from anyangle._hosts.timm import Timm
+from anyangle._hosts.torchvision import Torchvision
+from anyangle._hosts.ultralytics import Ultralytics
+from anyangle._structure import is_a, matches, pools_to_one_cell
+
+# Detectron2 comes first, since a timm model can be made one of its backbones.
+HOSTS = (Detectron2(), Timm(), Torchvision(), HuggingFace(), SegmentationModels(), Ultralytics())
+_USERS = Host()
+_GLOBAL_POOLS = tuple(pool for host in HOSTS for pool in host.global_pools)
+_ANY_LAYOUT = ("torch.nn.*", *(package for host in HOSTS if host.runs_in_any_layout for package in host.packages))
+CHECKPOINTING_FLAGS = tuple(host.checkpointing_flag for host in HOSTS if host.checkpointing_flag)
+INPUT_LAYOUTS = {name: layout for host in HOSTS for name, layout in host.input_layouts.items()}
+
+
+def host_of(module: nn.Module) -> Host:
+    return next((host for host in HOSTS if host.owns(module)), _USERS)
+
+
+def is_hosts_code(python_module: str) -> bool:
+    return matches(python_module, ("torch.nn.*", *(package for host in HOSTS for package in host.packages)))
+
+
+def is_global_pool(module: nn.Module) -> bool:
+    return pools_to_one_cell(module) or is_a(module, _GLOBAL_POOLS)
+
+
+def takes_any_layout(model: nn.Module) -> bool:
+    """Whether the model is known to run on channels-last tensors."""
+    return all(matches(package, _ANY_LAYOUT) for package in {type(module).__module__ for module in model.modules()})
+
+
+def trains_in_any_layout(model: nn.Module) -> bool:
+    """oneDNN overruns a buffer in the gradient of a narrow, strided 1×1 convolution, if that is channels-last."""
+    return takes_any_layout(model) and not any(
+        layer.kernel_size == (1, 1) and max(layer.stride) > 1 and layer.in_channels // layer.groups < 16
+        for layer in model.modules()
+        if isinstance(layer, nn.Conv2d)
+    )

@@ -1,0 +1,64 @@
+"""Detectron2's backbones. Their batches are padded at the bottom and right, and their heads expect the plain grid."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from anyangle._hosts.base import WHOLE, Host, Place
+from anyangle._structure import Modules, is_a, is_within
+from anyangle._views.grids import Lattice
+
+_BACKBONES = ("detectron2.modeling.backbone.backbone.Backbone",)
+
+
+def bottom_up_networks(model: nn.Module) -> list[str]:
+    """The names of the Detectron2 backbones in a model that hold no other, as an FPN does."""
+    names = [name for name, module in model.named_modules() if is_a(module, _BACKBONES)]
+    return [name for name in names if not any(other != name and is_within(other, name) for other in names)]
+
+
+class Detectron2(Host):
+    classes = packages = ("detectron2.*",)
+    runs_in_any_layout = True
+
+    def is_stock(self, model: nn.Module) -> bool:
+        """Whoever wrote a backbone, its interface says what it gives."""
+        return is_a(model, _BACKBONES)
+
+    def detector_advice(self, module: nn.Module) -> str | None:
+        if is_a(module, _BACKBONES) or not any(is_a(child, _BACKBONES) for child in module.children()):
+            return None
+        return (
+            f"FME goes around its bottom-up network, {bottom_up_networks(module)[0]!r}, through "
+            "anyangle_detectron2.convert_detector. anyangle_detectron2.wrap_detector turns or routes all of it."
+        )
+
+    def backbones(self, model: nn.Module) -> list[str] | None:
+        return bottom_up_networks(model) or None
+
+    def gives_features(self, model: nn.Module) -> bool:
+        return is_a(model, _BACKBONES)
+
+    def align(self, model: nn.Module) -> str:
+        return "host" if is_a(model, _BACKBONES) else "none"
+
+    def lattice(self, model: Any, version: int) -> Lattice | None:
+        """Odd kernels lie alike from both ends at sizes stride·k + 1. Networks of patches ask for multiples."""
+        if not is_a(model, _BACKBONES):
+            return None
+        stride = max(shape.stride for shape in model.output_shape().values())
+        multiple = getattr(model, "size_divisibility", 0)  # Swin's raises AttributeError.
+        stem = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
+        if version > 1 and multiple <= 1 and stem is not None and stem.kernel_size == stem.stride != (1, 1):
+            multiple = stride  # ViTDet does not say so itself.
+        return Lattice(multiple, 0, multiple if version > 1 else 1) if multiple > 1 else Lattice(stride, 1)
+
+    def end(self, modules: Modules) -> Place | None:
+        return WHOLE if is_a(modules[""], _BACKBONES) else None
+
+    def known_place(self, modules: Modules, suggested: Place | None) -> Place | None:
+        return WHOLE
+
+    def layouts(self, model: nn.Module) -> Mapping[str, str]:
+        return {"*": "b|b c|b c h w"}

@@ -1,0 +1,1 @@
+"""Geometry: views, and where they take pixels, cells and points."""
