@@ -10,7 +10,7 @@ import torch
 from timm.data import ImageDataset, ImageNetInfo, create_transform, resolve_model_data_config
 from torch import Tensor, nn
 
-from anyangle import FME, calibrate, convert_model, revert_model
+from anyangle import FME, FRPC, calibrate, convert_model, revert_model
 
 CALIBRATION_PHOTOS = 128
 SPLITS = (0, 1, 2)

@@ -336,5 +336,6 @@ def test_a_scaled_view_of_vitdet_is_not_cropped():
 
 @pytest.mark.parametrize("recipe", [FME(), Route()])
 def test_the_core_refuses_a_whole_detector(recipe):
-    with pytest.raises(ValueError, match=r"whole detector.*convert_detector.*wrap_detector"):
-        convert_model(detector(), recipe)
+    for model in (detector(), nn.Sequential(resnet())):
+        with pytest.raises(ValueError, match=r"whole detector.*convert_detector.*wrap_detector"):
+            convert_model(model, recipe)

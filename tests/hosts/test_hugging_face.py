@@ -162,3 +162,10 @@ def test_a_detector_refuses_and_frpc_keeps_to_its_backbone(recipe):
     pooled = [key for key in convert_model(model, FRPC()).state_dict() if key.endswith("anyangle_kinds")]
     assert len(pooled) == 3
     assert all(key.startswith("model.backbone.") for key in pooled)
+
+
+def test_a_folder_with_a_converted_part_opens(tmp_path):
+    model, images = built(hf.AutoModelForImageClassification, "vit"), images_for("vit")
+    convert_model(model.vit, FME())
+    model.save_pretrained(tmp_path)
+    assert_close(anyangle.from_pretrained(tmp_path)(images).logits, model(images).logits)

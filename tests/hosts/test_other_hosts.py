@@ -128,3 +128,11 @@ def test_a_whole_detector_is_refused_and_its_backbone_is_not(recipe):
 def test_torch_fx_is_refused_with_what_works():
     with pytest.raises(TypeError, match="features_only=True"):
         create_feature_extractor(timm.create_model("test_resnet_fme"), ["layer2"])
+    extractor, images = (
+        create_feature_extractor(lively(timm.create_model("test_resnet")), ["layer2"]),
+        torch.randn(1, 3, 40, 56),
+    )
+    with pytest.raises(TypeError, match=r"nn\.Sequential"):
+        convert_model(extractor, FME())
+    model = copy.deepcopy(convert_model(torch.nn.Sequential(extractor), FME())).train().eval()
+    assert_close(model(turn(images)), turned(model(images)))

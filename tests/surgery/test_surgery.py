@@ -240,6 +240,8 @@ def test_bad_models():
         convert_model(nn.Sequential(convert_model(small_resnet())))
     with pytest.raises(ValueError, match="no dropout in the head"):
         convert_model(torchvision.models.resnet18(), SDropout(p=0.5))
+    with pytest.raises(ValueError, match="has no forward"):
+        convert_model(nn.ModuleDict({"net": small_sequential()}), FME())
     patched = small_sequential()
     patched.forward = patched.forward
     with pytest.raises(ValueError, match="replaced on the instance"):

@@ -269,3 +269,15 @@ def test_a_child_that_held_the_ensemble_may_be_replaced_but_not_converted_twice(
     assert "'body' held the ensemble" in describe(model)
     assert turn_error(model, IMAGES) < 1e-6
     assert "Invariant:" in describe(model)
+
+
+def test_images_with_their_channels_last_need_the_users_word():
+    class FromBytes(Classifier):
+        def forward(self, images):
+            return super().forward(images.permute(0, 3, 1, 2) / 255)
+
+    images = torch.randint(256, (2, 18, 26, 3), dtype=torch.uint8)
+    with pytest.raises(ValueError, match="'images': 'b h w c'"):
+        convert_model(FromBytes(), FME())(images)
+    model = convert_model(FromBytes(), FME(layouts={"images": "b h w c"}))
+    assert_close(model(images.rot90(1, (1, 2))), model(images))

@@ -1,10 +1,11 @@
 """The vision models of Hugging Face's transformers."""
 
+import dataclasses
 import inspect
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor, nn
 
@@ -29,7 +30,7 @@ _LAYOUTS = {
     "predicted_depth": "b h w",
 }
 _TOKEN_LAYOUTS = {
-    **dict.fromkeys(("last_hidden_state", "hidden_states", "feature_maps", "0"), "b (h w) c|b c h w"),
+    **dict.fromkeys(("last_hidden_state", "hidden_states", "feature_maps"), "b (h w) c|b c h w"),
     "attentions": "b c (h w) (h w)",
 }
 _WEIGHTS_FILE = "transformers_weights"
@@ -96,7 +97,13 @@ class HuggingFace(Host):
         return None
 
     def layouts(self, model: Any) -> Mapping[str, str]:
-        return _LAYOUTS | _TOKEN_LAYOUTS if self.has_tokens(model, has_pool=False) else _LAYOUTS
+        known = _LAYOUTS | _TOKEN_LAYOUTS if self.has_tokens(model, has_pool=False) else _LAYOUTS
+        returned = inspect.signature(model.forward).return_annotation
+        kinds = [kind for kind in (returned, *get_args(returned)) if dataclasses.is_dataclass(kind)]
+        names = [field.name for kind in kinds for field in dataclasses.fields(kind)]
+        if "last_hidden_state" in names[:1] and "last_hidden_state" in known:  # For `return_dict=False`.
+            known, names = known | {"0": known["last_hidden_state"]}, [*names, "0"]
+        return {name: layout for name, layout in known.items() if name in names or not names}
 
     def has_tokens(self, model: Any, has_pool: bool) -> bool:
         return model.config.model_type in _TOKENS_IN_ROWS

@@ -26,7 +26,7 @@ class Torchvision(Host):
         return ["backbone"] if is_a(model, _DETECTORS + _SEGMENTERS) and hasattr(model, "backbone") else None
 
     def gives_features(self, model: nn.Module) -> bool:
-        extractors = ("*.IntermediateLayerGetter", "*.BackboneWithFPN", "*.SSD*FeatureExtractor*", "*.DualGraphModule")
+        extractors = ("*.IntermediateLayerGetter", "*.BackboneWithFPN", "*.SSD*FeatureExtractor*")
         return is_a(model, extractors)
 
     def end(self, modules: Modules) -> Place | None:

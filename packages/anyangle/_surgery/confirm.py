@@ -13,11 +13,12 @@ from anyangle._hosts import host_of
 from anyangle._recipes import FME, Route
 from anyangle._structure import qualified
 from anyangle._surgery.cover import Cover
-from anyangle._surgery.plan_views import cover_edits, stated
-from anyangle._trials.forms import Form
+from anyangle._surgery.plan_views import cover_edits, signature_of, stated
+from anyangle._trials.forms import Form, made_up_form
 from anyangle._trials.reading import Reading, read_layouts
 from anyangle._trials.trial import Trial, are_alike
-from anyangle._trials.twin import on_twin
+from anyangle._trials.twin import Unrunnable, on_twin
+from anyangle._values.inputs import as_inputs
 from anyangle._values.layouts import Layout, parse_layouts
 from anyangle._values.nests import tensors_in
 from anyangle._views.sets import parse_views
@@ -35,13 +36,27 @@ def confirm(
     return on_twin(model, lambda twin: _Judge(twin, recipe, covers, form, method, is_training).choose(covers))
 
 
-def examine(
-    model: nn.Module, recipe: FME | Route, cover: Cover, form: Form, method: str = "forward"
-) -> tuple[Cover, str | None]:
+def confirm_at_once(
+    model: nn.Module, recipe: FME | Route, covers: Sequence[Cover], example: Any
+) -> tuple[Cover, Form | None]:
+    """Without an input that runs, the whole model is covered for now, and the first call confirms."""
+    if covers[0].seen is not None:
+        signature = signature_of(model, "forward", recipe)
+        form = made_up_form(model, signature) if example is None else Form(as_inputs(example, signature))
+        try:
+            if form is not None:
+                return confirm(model, recipe, covers, form), form if form.is_plain else None
+        except Unrunnable as error:
+            if example is not None:
+                raise ValueError(f"The example cannot confirm the model: {error}.") from error
+    return covers[-1], None
+
+
+def examine(model: nn.Module, recipe: FME | Route, cover: Cover, form: Form) -> tuple[Cover, str | None]:
     """The cover with the layouts that a run finds now, and why it is not exact, if it is not."""
 
     def job(twin: nn.Module) -> tuple[Cover, str | None]:
-        judge = _Judge(twin, recipe, [cover], form, method, None)
+        judge = _Judge(twin, recipe, [cover], form, "forward", None)
         learned = judge.learned(cover)
         return learned, judge.flaw(learned, is_strict=False)
 
@@ -97,9 +112,8 @@ class _Judge:
             if not (flaw := self._flaw_of(cover)):
                 alike = (other for other in covers[place + 1 :] if other.place.on and self._agree(cover, other))
                 return self.learned(next(alike, cover))
-            reasons.append(
-                f"An ensemble {'around ' * (cover.place.kind in ('whole', 'features'))}{cover.where} is not exact. {flaw}."
-            )
+            where = cover.where if cover.place.cut else f"around {cover.where}"
+            reasons.append(f"An ensemble {where} is not exact. {flaw}.")
         raise ValueError(
             f"This call differs from those that the ensemble was placed for. {reasons[0]} "
             "Convert the model with FME(whole=True)."

@@ -1,6 +1,5 @@
 """Converting a model in place, and taking the conversion back."""
 
-import contextlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -8,25 +7,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from anyangle._checks import listing
 from anyangle._grafts import ENTRIES, graft, has_graft, ungraft
 from anyangle._hosts import HOSTS
 from anyangle._recipes import FME, FRPC, Recipe, Route, SDropout, kind_of
 from anyangle._structure import Modules
-from anyangle._surgery.confirm import confirm
+from anyangle._surgery.confirm import confirm_at_once
 from anyangle._surgery.converted import Converted, converted_within
-from anyangle._surgery.plan import Plan, Plans, views_plan
+from anyangle._surgery.plan import Plans, views_plan
 from anyangle._surgery.plan_dropout import head_can_split, plan_dropout
 from anyangle._surgery.plan_frpc import eligible_layers, plan_frpc
-from anyangle._surgery.plan_views import plan_views, signature_of
+from anyangle._surgery.plan_views import plan_views
 from anyangle._surgery.record import RECORD_KEY, Record
 from anyangle._surgery.resolve import resolve
 from anyangle._surgery.restoring import check_fit, recorded_plans
-from anyangle._trials.forms import Form, made_up_form
-from anyangle._trials.trial import Unrunnable
-from anyangle._values.inputs import as_inputs
 
 
 def convert_model[Model: nn.Module](model: Model, *recipes: Recipe, example: Any = None) -> Model:
@@ -48,28 +44,23 @@ def convert_model[Model: nn.Module](model: Model, *recipes: Recipe, example: Any
     True
     """
     modules = _modules_to_convert(model)
+    if isinstance(model, fx.GraphModule):
+        raise TypeError(
+            "A torch.fx module rewrites its own class, and would drop the conversion. Convert nn.Sequential(model)."
+        )
     plans = _plans_that_stay(model, recipes)
     for recipe in recipes or _default_recipes(modules, plans):
-        plans[kind_of(recipe)] = replace(_plan(modules, recipe, example), asked=recipe if recipes else None)
+        if isinstance(recipe, FME | Route):
+            covers = resolve(modules, recipe)
+            cover, form = confirm_at_once(model, recipe, covers, example)
+            plan = replace(plan_views(modules, recipe, cover), form=form)
+        elif isinstance(recipe, FRPC):
+            plan = plan_frpc(modules, recipe)
+        elif isinstance(recipe, SDropout):
+            plan = plan_dropout(modules, recipe, saved_rates={})
+        plans[kind_of(recipe)] = replace(plan, asked=recipe if recipes else None)
     _apply_and_record(modules, plans)
     return model
-
-
-def _plan(modules: Modules, recipe: Recipe, example: Any) -> Plan:
-    if isinstance(recipe, FRPC):
-        return plan_frpc(modules, recipe)
-    if isinstance(recipe, SDropout):
-        return plan_dropout(modules, recipe, saved_rates={})
-    assert isinstance(recipe, FME | Route)
-    model, covers = modules[""], resolve(modules, recipe)
-    if covers[0].seen is not None:
-        signature = signature_of(model, "forward", recipe)
-        form = made_up_form(model, signature) if example is None else Form(as_inputs(example, signature))
-        with contextlib.suppress(*[Unrunnable] * (example is None)):
-            if form is not None:
-                plan = plan_views(modules, recipe, confirm(model, recipe, covers, form))
-                return replace(plan, form=form if form.is_plain else None)
-    return plan_views(modules, recipe, covers[-1])
 
 
 def _apply_and_record(modules: Modules, plans: Plans) -> None:
@@ -122,7 +113,13 @@ def from_pretrained(folder: str | os.PathLike[str]) -> nn.Module:
     config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))
     for host in HOSTS:
         if opened := host.open_folder(Path(folder), config):
-            return restore_model(*opened).eval()
+            model, state = opened
+            # A part may have been converted on its own, as a detector's backbone is.
+            for prefix in [key.removesuffix(RECORD_KEY) for key in state if key.endswith(RECORD_KEY)]:
+                part = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+                restore_model(model.get_submodule(prefix.removesuffix(".")), part)
+            model.load_state_dict(state)
+            return model.eval()
     raise ValueError(
         f"{folder} holds no model of transformers or segmentation_models_pytorch. "
         "For timm's, import anyangle_timm and call timm.create_model('local-dir:FOLDER', pretrained=True)."

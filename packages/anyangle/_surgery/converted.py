@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from anyangle._grafts import ENTRIES, Call, Graft
-from anyangle._recipes import FME, KINDS, Route, kind_of
+from anyangle._recipes import FME, KINDS, kind_of
 from anyangle._surgery.apply import apply
 from anyangle._surgery.confirm import confirm
 from anyangle._surgery.cover import Cover
@@ -20,8 +20,8 @@ from anyangle._surgery.record import RECORD_KEY, Record
 from anyangle._surgery.resolve import resolve
 from anyangle._surgery.restoring import check_pooled_layers, recorded_plans
 from anyangle._tensors import device_of
-from anyangle._trials.forms import Form, call_key, outputs_key, sized_key
-from anyangle._trials.trial import Unrunnable
+from anyangle._trials.forms import Form, call_key, outputs_key
+from anyangle._trials.twin import Unrunnable
 from anyangle._values.inputs import Inputs, Signature
 
 _CONFIRMING = threading.RLock()
@@ -31,7 +31,7 @@ class Converted(Graft):
     anyangle_record: Tensor
     _anyangle_plans: Plans
     _anyangle_is_settled: bool
-    """Whether its outputs have been used or saved. From then on the ensemble stays where it is."""
+    """Whether its outputs have been used, or a checkpoint loaded. From then on the ensemble stays where it is."""
 
     @staticmethod
     def attach(module: Any, settings: None) -> None:
@@ -59,14 +59,14 @@ class Converted(Graft):
         with _CONFIRMING:
             plan: Any = views_plan(self._anyangle_plans)
             cover, form, failure = plan.cover, Form(inputs), None
-            is_open = cover.is_pending or not (
-                self._anyangle_is_settled or cover.seen is None or call.method != "forward"
-            )
-            covers = resolve(dict(self.named_modules()), plan.recipe) if is_open else [cover]
-            if call.method != "forward":  # A method that the backbone's ensemble does not cover gets its own.
+            is_open = cover.is_pending or not (self._anyangle_is_settled or cover.seen is None)
+            if call.method == "forward":
+                covers = resolve(dict(self.named_modules()), plan.recipe) if is_open else [cover]
+            else:  # A method that the backbone's ensemble does not cover gets its own.
                 covers = [cover, replace(cover, methods=(*cover.methods, call.method))]
             try:
-                self._set_cover(cover := confirm(self, plan.recipe, covers, form, call.method, self.training), form)
+                cover = confirm(self, plan.recipe, covers, form, call.method, self.training)
+                self._set_cover(cover, form if call.method == "forward" and form.is_plain else None)
             except Unrunnable as error:
                 failure = error  # If the input is at fault, the model's own error says so best.
             outputs = vars(self)[ENTRIES][call.method].entry(call)
@@ -74,15 +74,15 @@ class Converted(Graft):
                 if not cover.is_around(call.method):
                     why = failure or "a copy of the model gave other outputs"
                     raise ValueError(f"Cannot confirm that this call is exact: {why}. Convert with FME(whole=True).")
-                keys = sized_key(call_key(call.method, inputs), inputs.size), outputs_key(call.method, outputs)
-                self._set_cover(replace(cover, seen=None if cover.seen is None else (*cover.seen, *keys)), form)
+                keys = call_key(call.method, inputs), outputs_key(call.method, outputs)
+                self._set_cover(replace(cover, seen=None if cover.seen is None else (*cover.seen, *keys)), None)
             self._anyangle_is_settled |= call.method == "forward"
             return outputs
 
-    def _set_cover(self, cover: Cover, form: Form) -> None:
+    def _set_cover(self, cover: Cover, form: Form | None) -> None:
         old: Any = views_plan(self._anyangle_plans)
         new = plan_views(dict(self.named_modules()), old.recipe, cover)
-        form = form if form.is_plain and (old.form is None or old.form.is_made_up) else old.form
+        form = form if form and (old.form is None or old.form.is_made_up) else old.form
         self._install(self._anyangle_plans | {kind_of(old.recipe): replace(new, asked=old.asked, form=form)})
 
     def _record_on(self, device: torch.device) -> Tensor:
@@ -127,18 +127,15 @@ class Converted(Graft):
         plans = recorded_plans(modules, record, state_dict, prefix)
         check_pooled_layers(modules, plans, state_dict, prefix)
         for kind, saved in plans.items():
+            has_news = saved.cover is not None and not saved.cover.is_pending
             if (mine := own.get(kind)) is None:
                 plans[kind] = replace(saved, asked=None)
-            elif (mine.recipe, mine.layers) == (saved.recipe, saved.layers) and (
-                saved.cover in (None, mine.cover) or saved.cover.is_pending
-            ):
+            elif (mine.recipe, mine.layers) == (saved.recipe, saved.layers) and not has_news:
                 plans[kind] = mine
             else:
                 plans[kind] = replace(saved, asked=mine.asked, form=mine.form)
         self._install(plans)
-        self._anyangle_is_settled |= any(kind in plans for kind in (FME, Route)) and not (
-            record.cover and record.cover.is_pending
-        )
+        self._anyangle_is_settled |= not (record.cover and record.cover.is_pending)
 
 
 def record_differences(model: nn.Module | None, record: Tensor) -> list[str]:

@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from anyangle._grafts import has_graft
-from anyangle._hosts import host_of
 from anyangle._recipes import FME, Route
 from anyangle._route.holder import HoldsRouter, summarise_router
 from anyangle._surgery.confirm import examine
@@ -16,7 +15,7 @@ from anyangle._surgery.plan import views_plan
 from anyangle._surgery.plan_views import signature_of
 from anyangle._surgery.resolve import is_known
 from anyangle._trials.forms import Form, made_up_form
-from anyangle._trials.trial import Unrunnable
+from anyangle._trials.twin import Unrunnable
 from anyangle._values.inputs import as_inputs
 from anyangle._views.sets import exact_turn, parse_views
 
@@ -66,8 +65,8 @@ def _findings(model: Converted, example: Any) -> list[str]:
                 return ["So far unconfirmed: no input can be made up. Call the model once, or pass an example."]
             flaw = str(error).partition(". ")[0].removesuffix(".")
     lines = [f"It covers the whole model. {cover.reason}"] if cover.reason else []
-    lines += [f"Outputs: {_outputs(recipe, cover)}."] if cover.layouts.get("forward") else []
-    lines += [] if flaw else [f"Covers: {_methods(model, recipe, cover)}."]
+    lines += [f"Outputs: {_outputs(cover)}."] if cover.layouts.get("forward") else []
+    lines += [] if flaw else [f"Covers: {_methods(plan)}."]
     return [*lines, f"Not invariant: {flaw[0].lower()}{flaw[1:]}." if flaw else f"Invariant: {promise}."]
 
 
@@ -82,15 +81,14 @@ def _promise(recipe: FME | Route, cover: Cover) -> str | None:
     )
 
 
-def _outputs(recipe: Any, cover: Cover) -> str:
+def _outputs(cover: Cover) -> str:
     keys: dict[str, list[str]] = defaultdict(list)
-    for key, text in {**cover.layouts["forward"], **dict(recipe.layouts)}.items():
+    for key, text in cover.layouts["forward"].items():
         keys[" or ".join(f"'{each}'" for each in text.split("|"))] += [key] * (key not in ("", "*"))
     return "; ".join(f"{', '.join(names)} as {text}" if names else text for text, names in keys.items())
 
 
-def _methods(model: nn.Module, recipe: FME | Route, cover: Cover) -> str:
-    methods = ["forward", *getattr(recipe, "methods", ())]
-    if parts := host_of(model).methods(model):
-        methods += [name for name in (parts.features, parts.intermediates) if hasattr(model, name)]
-    return ", ".join(methods) + (f", and any method that calls {cover.place.on!r}" if cover.place.on else "")
+def _methods(plan: Any) -> str:
+    on = plan.cover.place.on
+    methods = dict.fromkeys(["forward", *(part for name, part, _ in plan.edits if not name and isinstance(part, str))])
+    return ", ".join(methods) + (f", and any method that calls {on!r}" if on else "")

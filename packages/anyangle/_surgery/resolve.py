@@ -1,11 +1,12 @@
 """The first step: the covers that a model's structure suggests, best first. Nothing runs."""
 
+import itertools
 from dataclasses import replace
 
-from torch import nn
+from torch import fx, nn
 
 from anyangle._checks import listing, suggestion
-from anyangle._hosts import host_of
+from anyangle._hosts import HOSTS, host_of
 from anyangle._hosts.base import FEATURES, WHOLE, Place
 from anyangle._recipes import FME, Route
 from anyangle._structure import Modules, ancestors, is_callable, is_within, modules_within, qualified, weight_layers
@@ -37,7 +38,7 @@ def resolve(modules: Modules, recipe: FME | Route) -> list[Cover]:
 def is_known(modules: Modules, recipe: FME | Route, cover: Cover) -> bool:
     """Whether an adapter vouches for the cover on the model as it is now."""
     place = _known_place(modules)
-    return place is not None and cover.place in (place, WHOLE) and not getattr(recipe, "methods", ())
+    return place is not None and cover.place in (place, WHOLE) and not (cover.methods or recipe.layouts)
 
 
 def format_1_cover(modules: Modules, recipe: FME | Route) -> Cover:
@@ -61,7 +62,8 @@ def _cover(modules: Modules, recipe: FME | Route, place: Place, version: int = 2
     host = host_of(part)
     reduce, methods = (recipe.reduce, tuple(recipe.methods)) if isinstance(recipe, FME) else ("mean", ())
     if reduce == "auto":
-        is_final = place.kind == "whole" and not host.gives_features(part) and not (place.on and not host.owns(part))
+        gives_features = host.gives_features(part) if host.owns(part) else bool(place.on)
+        is_final = place.kind == "whole" and not gives_features
         is_final |= getattr(recipe, "through", None) is None and _ends_the_model(modules, place)
         reduce = "mean" if is_final or has_coordinates(recipe.directions) else "max"  # type: ignore[arg-type]
     align = host.align(part) if recipe.align == "auto" else recipe.align
@@ -122,14 +124,19 @@ def _backbone_child(modules: Modules) -> str | None:
         for above in ancestors(convs[0] if convs else "")
         if above and is_callable(modules[above]) and all(is_within(name, above) for name in convs)
     ]
+    holders = [name for name in holders if not isinstance(modules[name], fx.GraphModule)]  # It rewrites its class.
     return min(reversed(holders), key=lambda name: not host_of(modules[name]).owns(modules[name]), default=None)
 
 
 def _check(modules: Modules, recipe: FME | Route) -> None:
     model, kind = modules[""], type(recipe).__name__
+    if not (isinstance(recipe, FME) and recipe.layers) and not is_callable(model):
+        raise ValueError(
+            f"This {type(model).__name__} has no forward for {kind} to cover. Convert the network inside it."
+        )
     if not (isinstance(recipe, FME) and (recipe.layers or recipe.through)):
-        for module in modules.values():
-            if advice := host_of(module).detector_advice(module):
+        for host, module in itertools.product(HOSTS, modules.values()):
+            if advice := host.detector_advice(module):
                 raise ValueError(
                     f"This {type(model).__name__} is a whole detector, and {kind} cannot merge objects. {advice}"
                 )

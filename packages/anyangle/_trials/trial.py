@@ -15,6 +15,7 @@ from anyangle._tensors import Pair, device_of
 from anyangle._trials.flow import Flow
 from anyangle._trials.forms import Form, awkward_sizes, call_key, outputs_key, sized_key
 from anyangle._trials.reading import Reading, Sample
+from anyangle._trials.twin import Unrunnable
 from anyangle._values.inputs import Inputs
 from anyangle._values.layouts import Layouts
 from anyangle._values.nests import tensors_in
@@ -25,10 +26,6 @@ TOLERANCE = 1e-3
 
 _IMAGES_FOR_LABELS = 16
 _UPRIGHT = (View(),)
-
-
-class Unrunnable(ValueError):
-    """The twin takes no input of the form."""
 
 
 class _Call(NamedTuple):
@@ -119,7 +116,8 @@ class Trial:
         if any(view.turns % 2 for view in self.views):
             raise ValueError(
                 f"The model takes {size[0]}×{size[1]} images, and not their quarter turns. Give it square images, "
-                "or use views='c2'."
+                "or use views='c2'. If those are not their height and width, say so, as in "
+                f"layouts={{{self.form.inputs.key!r}: 'b h w c'}}."
             ) from failure.__cause__
         return size, [*calls, self._sample(2, size, 1)]
 

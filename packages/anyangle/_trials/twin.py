@@ -24,6 +24,10 @@ _NOISE = 1 << 16
 _SCALED = (nn.modules.conv._ConvNd, nn.Linear)
 
 
+class Unrunnable(ValueError):
+    """There is no twin, or it takes no input of the form."""
+
+
 def on_twin[Result](model: nn.Module, job: Callable[[nn.Module], Result]) -> Result:
     """Run a job on the model's twin, and leave no trace.
 
@@ -31,15 +35,15 @@ def on_twin[Result](model: nn.Module, job: Callable[[nn.Module], Result]) -> Res
     """
 
     def run() -> Result:
-        twin, state = plain_copy(model), random.getstate()
-        device = device_of(itertools.chain(twin.parameters(), twin.buffers()))
-        with (
-            warnings.catch_warnings(action="ignore"),
-            torch.no_grad(),
-            torch.random.fork_rng([device] * (device.type != "cpu")),
-        ):
+        try:
+            twin = plain_copy(model)
+            _enliven(twin)
+        except Exception as error:  # Quantised or sharded weights, or too little memory.
+            raise Unrunnable(f"the model could not be copied, for {error!r}") from error
+        device, state = device_of(itertools.chain(twin.parameters(), twin.buffers())), random.getstate()
+        keeping_seeds = torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type)
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), keeping_seeds:
             try:
-                _enliven(twin)
                 return job(twin)
             finally:
                 random.setstate(state)
@@ -48,6 +52,7 @@ def on_twin[Result](model: nn.Module, job: Callable[[nn.Module], Result]) -> Res
         return thread.submit(run).result()
 
 
+@torch.no_grad()
 def _enliven(twin: nn.Module) -> None:
     noise = torch.randn(_NOISE + 1021, generator=torch.Generator().manual_seed(0))
     for number, (name, weight) in enumerate(twin.named_parameters()):

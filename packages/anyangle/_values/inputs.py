@@ -89,7 +89,7 @@ class Inputs:
             if any(isinstance(leaf, torch.fx.Proxy) for leaf in self.leaves.values()):
                 raise TypeError(
                     "torch.fx cannot trace the views of a converted model. For maps from inside a timm model, "
-                    "create it with features_only=True. Otherwise build the extractor first, and convert that."
+                    "create it with features_only=True. Otherwise convert nn.Sequential(extractor)."
                 )
             check_images(next(iter(tensors.values() if tensors else self.arguments.values()), None))
         if len(keys) > 1:  # A mask or a gain for each channel may come first.
