@@ -227,7 +227,9 @@ def outcome(check: Callable[[], None]) -> str:
     except Unsupported:
         return "none"
     except Exception as error:
-        is_refusal = isinstance(error, ValueError) and str(error).startswith(("FME", "FRPC", "The ensemble"))
+        is_refusal = isinstance(error, ValueError) and str(error).startswith(
+            ("FME", "FRPC", "The ensemble", "The output")
+        )
         return (
             f"{'refused' if is_refusal else '**failed**'}: {str(error).splitlines()[0] if str(error) else repr(error)}"
         )

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from detectron2.modeling import SwinTransformer, ViT, build_backbone
+from detectron2.modeling import Backbone, build_backbone
 from detectron2.structures import ImageList
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -307,17 +307,37 @@ def test_directions_are_refused_for_a_backbones_features():
         convert_detector(copy.deepcopy(RESNET), FME(directions={"vectors": [(0, 1)]}))
 
 
-def vitdet():
-    return ViT(img_size=64, embed_dim=8, depth=1, num_heads=1, use_abs_pos=False, window_size=2).eval()
+class Patches(Backbone):
+    """Like the ViTDet of Detectron2's main branch, it works on patches and asks for no multiple."""
+
+    def __init__(self, stride=16):
+        super().__init__()
+        self.patch_embed, self.mix = nn.Conv2d(3, 8, stride, stride), nn.Linear(8, 8)
+        self._out_features, self._out_feature_channels = ["last_feat"], {"last_feat": 8}
+        self._out_feature_strides = {"last_feat": stride}
+
+    def forward(self, x):
+        return {"last_feat": self.mix(self.patch_embed(x).permute(0, 2, 3, 1).cumsum(1)).permute(0, 3, 1, 2)}
 
 
-def swin():
-    network = SwinTransformer(embed_dim=8, depths=(1, 1), num_heads=(1, 1), window_size=2, out_indices=(0, 1))
-    network.eval()  # It returns nothing.
-    return network
+class MergingPatches(Patches):
+    """Like its Swin, it merges patches without a convolution, and `size_divisibility` raises."""
+
+    def __init__(self):
+        super().__init__(4)
+        self._out_features.append("merged")
+        self._out_feature_channels["merged"], self._out_feature_strides["merged"] = 32, 8
+
+    @property
+    def size_divisibility(self):
+        return self._never_set
+
+    def forward(self, x):
+        outputs = super().forward(x)
+        return outputs | {"merged": F.pixel_unshuffle(outputs["last_feat"], 2)}
 
 
-@pytest.mark.parametrize("build", [vitdet, swin])
+@pytest.mark.parametrize("build", [Patches, MergingPatches])
 @torch.no_grad()
 def test_transformers_cells_tile_the_image_so_no_view_is_shifted(build):
     plain, images = build(), torch.randn(1, 3, 64, 96)
@@ -327,8 +347,8 @@ def test_transformers_cells_tile_the_image_so_no_view_is_shifted(build):
 
 
 @torch.no_grad()
-def test_a_scaled_view_of_vitdet_is_not_cropped():
-    network, sizes = convert_detector(vitdet(), FME("scale:0.7")), []
+def test_a_scaled_view_of_patches_is_not_cropped():
+    network, sizes = convert_detector(Patches(), FME("scale:0.7")), []
     network.patch_embed.register_forward_pre_hook(lambda _, args: sizes.append(tuple(args[0].shape[2:])))
     assert network(torch.randn(1, 3, 64, 96))["last_feat"].shape[2:] == (4, 6)
     assert sizes == [(64, 96), (48, 64)]
@@ -336,6 +356,6 @@ def test_a_scaled_view_of_vitdet_is_not_cropped():
 
 @pytest.mark.parametrize("recipe", [FME(), Route()])
 def test_the_core_refuses_a_whole_detector(recipe):
-    for model in (detector(), nn.Sequential(resnet())):
+    for model in (detector(options={FME_ON: False}), nn.Sequential(resnet())):
         with pytest.raises(ValueError, match=r"whole detector.*convert_detector.*wrap_detector"):
             convert_model(model, recipe)

@@ -139,6 +139,7 @@ class _Engines:
         """For a method of the host that stops before the head."""
         reduce = "max" if getattr(self.recipe, "reduce", None) == "auto" else self.cover.reduce
         found = parse_layouts(self.host.layouts(self.model))
+        found |= {key: layouts for key, layouts in stated(self.recipe).items() if key not in found}
         return replace(self.inside(method), reduce=reduce, found=found, expects_tokens=self.has_tokens)
 
 

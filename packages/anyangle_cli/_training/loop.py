@@ -15,6 +15,7 @@ from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
+from anyangle import recorded_recipes
 from anyangle.extend import trains_in_any_layout
 from anyangle_cli._errors import CommandError, explained, note
 from anyangle_cli._progress import shown
@@ -94,11 +95,11 @@ class Trainer:
     def _resume(self) -> None:
         tell = self.accelerator.on_main_process(note)
         try:
-            state = load_checkpoint(self.checkpoint, self.run)
+            state = load_checkpoint(self.checkpoint, self.run, recorded_recipes(self.model.state_dict()))
         except OtherRunError as error:
             if not self.replace_other_run:
                 raise
-            tell(f"Starting again, since {self.checkpoint} belongs to another run: {error.differences}.")
+            tell(f"Starting again, since {self.checkpoint} belongs to another run: {error.changes}.")
             return
         if state is None:
             return
