@@ -7,7 +7,7 @@ from typing import Any
 from timm.models import PretrainedCfg, load_pretrained, resolve_pretrained_cfg
 from torch import Tensor, nn
 
-from anyangle import Recipe, convert_model, recorded_recipes, restore_model
+from anyangle import Recipe, Route, convert_model, recorded_recipes, restore_model
 from anyangle_timm._features import for_extractor, restore_extractor
 from anyangle_timm._options import Request
 
@@ -55,6 +55,12 @@ def create(
         model.pretrained_cfg.pop("state_dict", None)
         model.pretrained_cfg.update({"source": cfg.source} if cfg.source else {})
 
+    if (is_extractor or getattr(model, "num_classes", None) == 0) and "by" not in request.options.get(Route, {}):
+        # Agreement needs class scores.
+        recipes = [
+            replace(each, by="content") if isinstance(each, Route) and each.by == "agreement" else each
+            for each in recipes
+        ]
     if saved and is_extractor:
         restore_extractor(model, saved, additions)
     elif saved:

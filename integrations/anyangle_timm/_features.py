@@ -46,7 +46,7 @@ def restore_extractor(extractor: nn.Module, saved: Sequence[Recipe], additions: 
             # A cut past the extractor's last layer leaves all of it in the ensemble.
             recipes.append(replace(recipe, through=recipe.through and _renamed(recipe.through, names)))
         elif isinstance(recipe, Route):  # The router was fitted to the classifier, so this needs calibrate again.
-            recipes.append(recipe)
+            recipes.append(replace(recipe, by="content", cost=None) if recipe.by == "agreement" else recipe)
     if recipes:
         convert_model(extractor, *recipes)
         extractor.load_state_dict({".".join(key): value for key, value in kinds.items()}, strict=False)

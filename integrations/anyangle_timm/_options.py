@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anyangle import FME, FRPC, Recipe, SDropout
+from anyangle import FME, FRPC, Recipe, Route, SDropout
 from anyangle.extend import differences, kind_of
 
-_PREFIXES: dict[str, type[Recipe]] = {"fme_": FME, "frpc_": FRPC}
-_TEXT_OPTIONS = ("reduce", "through", "align", "select")
+_PREFIXES: dict[str, type[Recipe]] = {"fme_": FME, "frpc_": FRPC, "route_": Route}
+_TEXT_OPTIONS = ("reduce", "through", "align", "select", "by", "router")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,10 @@ class Request:
             start = by_kind.get(kind, kind()).to_dict()
             if options.get("flip"):
                 start["recipe"] = kind.__name__  # RPC with flips is FRPC.
+            if kind is Route and options.keys() & {"by", "router"}:
+                way = {"by": options.get("by", "router"), "router": options.get("router")}
+                if way["by"] != start["by"] or way["router"] not in (None, start.get("router")):
+                    start |= way | {"cost": None}  # Each way has its own default.
             by_kind[kind] = Recipe.from_dict({**start, **options})
         if self.split_dropout:
             by_kind.setdefault(SDropout, SDropout())
@@ -63,7 +67,7 @@ class Request:
 def _from_text(option: str, value: Any) -> Any:
     """timm's `--model-kwargs` can deliver any value as a string, and a numbered module's name as a number."""
     if option in _TEXT_OPTIONS:
-        return str(value)
+        return None if value is None else str(value)
     if not isinstance(value, str):
         return value
     try:

@@ -17,12 +17,12 @@ from timm.models._hub import load_model_config_from_hf, load_model_config_from_p
 from timm.models._registry import _model_pretrained_cfgs, _model_with_tags
 from torch import nn
 
-from anyangle import FME, FRPC, RPC, Recipe, SDropout
+from anyangle import FME, FRPC, RPC, Recipe, Route, SDropout
 from anyangle.extend import has_filters_to_turn
 from anyangle_timm._create import create
 from anyangle_timm._zfnet import ZFNET_CFG, build_zfnet
 
-_SUFFIXES: dict[str, Recipe] = {"_fme": FME(), "_rpc": RPC(), "_frpc": FRPC()}
+_SUFFIXES: dict[str, Recipe] = {"_fme": FME(), "_rpc": RPC(), "_frpc": FRPC(), "_route": Route(by="agreement")}
 
 # Table 2 of the paper. P is PReLU, S split dropout, R rotate-pooling and F flip-pooling.
 _ZFNET_VARIANTS: dict[str, tuple[str, tuple[Recipe, ...]]] = {
@@ -91,7 +91,7 @@ def _register_all() -> None:
             continue
         tags, has_filters = _tags_of(base), has_filters_to_turn(build_base.__module__, base)
         for suffix, recipe in _SUFFIXES.items():
-            if has_filters or isinstance(recipe, FME):
+            if has_filters or isinstance(recipe, FME | Route):
                 _register(base + suffix, base, build_base, (recipe,), tags)
     for name, (base, presets) in _ZFNET_VARIANTS.items():
         _register(

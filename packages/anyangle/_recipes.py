@@ -17,8 +17,9 @@ from anyangle._values.layouts import stated_layouts
 from anyangle._views.sets import View, parse_views, views_name
 
 _DEFAULT_COST = 2.0
+_BORROWED_COST = 1.25
 _LEAST_COST = 1.1
-_OMITTED_IF_EMPTY = ("directions", "whole", "methods", "layouts")
+_OMITTED_IF_EMPTY = ("directions", "whole", "methods", "layouts", "router")
 
 type StatedLayouts = Mapping[str | int, str] | Sequence[tuple[str, str]]
 
@@ -181,16 +182,20 @@ class SDropout(Recipe):
 
 @dataclass(frozen=True)
 class Route(Recipe):
-    """View routing: pick one view of each image, run the model on it, and reverse any maps.
+    """View routing: pick few views of each image, run the model on those, and reverse any maps.
 
     Args:
         views: `"c2"`, `"c4"`, `"d4"`, `"cN"` or `"dN"`.
         by: `"router"` scores small views, and needs `calibrate`. `"confidence"` runs every view, and keeps the
-            one with the lowest entropy.
-        cost: For the router: the mean arithmetic for each image, against the plain model's. By default, 2.
+            one with the lowest entropy. `"agreement"` runs views until more could hardly change the answer.
+            `"content"` runs the one view that a fixed function of the image picks.
+        cost: The mean work for each image, in passes of the plain model. By default it is 2 for the model's own
+            router and 1.25 for a borrowed one. Agreement follows it once calibrated, and by default matches the
+            answer of all views on 99% of the images.
         align: Where the cells of maps sit: `"none"` or `"centre"`. `"auto"` is as for `FME`.
         directions: Classes that the views swap, and channels that are vectors, points or boxes.
         layouts: As for `FME`.
+        router: A pretrained timm model that reads the small views, in place of a copy of the model itself.
     """
 
     views: str | Sequence[str] = "c4"
@@ -199,6 +204,7 @@ class Route(Recipe):
     align: str = "auto"
     directions: Directions | Sequence[Directions] = ()
     layouts: StatedLayouts = ()
+    router: str | None = None
 
     def __post_init__(self) -> None:
         views = parse_views(views_name(self.views))
@@ -207,16 +213,20 @@ class Route(Recipe):
         are_turns = all(view == View(view.mirror, view.turns, view.tilt) for view in views)
         if not are_turns or not any(view.turns or view.tilt for view in views):
             raise ValueError(f"Route picks among turns, with or without mirrors, and {self.views!r} is no such set.")
-        check_choice("by", self.by, ("router", "confidence"))
+        check_choice("by", self.by, ("router", "confidence", "agreement", "content"))
         check_choice("align", self.align, ("auto", "none", "centre"))
-        if self.by == "confidence":
-            if self.cost is not None:
-                raise ValueError("Route(by='confidence') runs every view, so cost would be ignored.")
-            return
-        cost = _DEFAULT_COST if self.cost is None else self.cost
-        if not isinstance(cost, Real) or not _LEAST_COST <= cost < math.inf:
+        if self.router is not None and (self.by != "router" or not isinstance(self.router, str)):
+            raise ValueError(
+                f"router takes a timm model's name, with by='router', not {self.router!r} and {self.by!r}."
+            )
+        if self.by in ("confidence", "content") and self.cost is not None:
+            raise ValueError(f"Route(by={self.by!r}) runs a fixed number of views, so cost would be ignored.")
+        cost = self.cost
+        if cost is None and self.by == "router":
+            cost = _DEFAULT_COST if self.router is None else _BORROWED_COST
+        if cost is not None and (not isinstance(cost, Real) or not _LEAST_COST <= cost < math.inf):
             raise ValueError(f"cost must be a number from {_LEAST_COST} up, not {self.cost!r}.")
-        self._normalise(cost=float(cost))
+        self._normalise(cost=cost and float(cost))
 
 
 _RECIPES: dict[str, type[Recipe]] = {recipe.__name__: recipe for recipe in (FME, FRPC, RPC, Route, SDropout)}

@@ -7,6 +7,7 @@ from anyangle._conv.layer import KINDS_KEY
 from anyangle._dropout.branches import mean_of
 from anyangle._dropout.layer import MOST_SPLITS
 from anyangle._engine.choosing import TIE, near_best
+from anyangle._engine.content import content_scores
 from anyangle._engine.run import Engine, Run
 from anyangle._grafts import Graft, graft, has_graft, host_class, ungraft
 from anyangle._hosts import trains_in_any_layout
@@ -47,6 +48,7 @@ __all__ = [
     "check_angles",
     "check_choice",
     "check_fraction",
+    "content_scores",
     "differences",
     "graft",
     "has_filters_to_turn",

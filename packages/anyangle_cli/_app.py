@@ -78,7 +78,7 @@ def convert(
     model: Model,
     out: Out,
     recipes: Recipes = None,
-    data: Annotated[Path | None, Option(metavar="FOLDER", help="Upright images, to calibrate Route or FRPC.")] = None,
+    data: Annotated[Path | None, Option(metavar="FOLDER", help="Images to calibrate Route or FRPC on.")] = None,
     size: Size = None,
     model_options: ModelOptions = None,
     overwrite: Overwrite = False,
@@ -149,13 +149,16 @@ def export(
     out: Annotated[
         Path | None, Option(metavar="FILE", help="By default, model.onnx in a saved folder, or NAME.onnx.")
     ] = None,
+    data: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Images to check the file on, in place of noise.")
+    ] = None,
     size: Size = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write ONNX with a dynamic batch, and check it against onnxruntime."""
     from anyangle_cli._export import run_export
 
-    run_export(model, out, size, overwrite)
+    run_export(model, out, data, size, overwrite)
 
 
 @app.command()

@@ -37,7 +37,7 @@ def run_convert(
     model = open_model(name, size, parse_options(model_options))
     apply_recipes(model, name, recipes or [FME()])
     pools = any(isinstance(recipe, FRPC) for recipe in recorded_recipes(model.state_dict()))
-    if folder and (pools or has_router(model)):
+    if folder and (pools or has_router(model, "agreement")):
         note(*folder.passed_over)
         calibrate_on(model.to(default_device()), name, folder)
     elif folder:
@@ -60,14 +60,18 @@ def apply_recipes(model: nn.Module, name: str, recipes: Sequence[Recipe]) -> Non
             convert_model(model, *new)
 
 
-def has_router(model: nn.Module) -> bool:
-    return any(isinstance(recipe, Route) and recipe.by == "router" for recipe in recorded_recipes(model.state_dict()))
+def has_router(model: nn.Module, *other_ways: str) -> bool:
+    ways = ("router", *other_ways)
+    return any(isinstance(recipe, Route) and recipe.by in ways for recipe in recorded_recipes(model.state_dict()))
 
 
 def calibrate_on(model: nn.Module, name: str, folder: Folder) -> None:
-    # Shuffled, since a batch of one class would give skewed BatchNorm statistics.
-    files = random.Random(0).sample(folder.files, min(len(folder.files), MOST_IMAGES))
-    config = data_config(model)
-    batches = HeldOutBatches(FileExamples.of(folder.root, files, None, config), _BATCH)
+    batches = sampled(model, folder, MOST_IMAGES)
     with explained(f"Cannot calibrate {name}"):
         calibrate(model, shown(batches.read(), "calibrating"))
+
+
+def sampled(model: nn.Module, folder: Folder, most: int) -> HeldOutBatches:
+    """Shuffled, since a batch of one class would give skewed BatchNorm statistics."""
+    files = random.Random(0).sample(folder.files, min(len(folder.files), most))
+    return HeldOutBatches(FileExamples.of(folder.root, files, None, data_config(model)), _BATCH)

@@ -266,10 +266,11 @@ class MakesAFile:
         return open, ("unpickled", "w")
 
 
-def finding(name, upright, quarters, between, control=None, flops=1.0, error=0.01):
+def finding(name, upright, quarters, between, control=None, flops=1.0, error=0.01, agreeing=1.0):
     curve = Curve([upright, *[between, quarters] * 3, between], [upright, control or upright] * 4, error)
+    agreement = Curve([1.0, *[agreeing] * 7], [1.0] * 8, error)
     found = Audit(
-        [45.0 * step for step in range(8)], 500, curve, curve, 0, upright == quarters, None, [], Cost(1, flops, 1)
+        [45.0 * step for step in range(8)], 500, curve, agreement, 0, upright == quarters, None, [], Cost(1, flops, 1)
     )
     return Finding(name, found, None)
 
@@ -277,7 +278,12 @@ def finding(name, upright, quarters, between, control=None, flops=1.0, error=0.0
 @pytest.mark.parametrize(
     ("findings", "said", "unsaid"),
     [
-        ([finding("a", 0.9, 0.5, 0.4)], ["loses 40.0 points at quarter", "convert a", "train a"], ["use a", "Blank"]),
+        (
+            [finding("a", 0.9, 0.5, 0.4)],
+            ["loses 40.0 points at quarter", "convert a", "--recipe Route.", "train a"],
+            ["use a", "Blank", "by=agreement"],
+        ),
+        ([finding("a", 0.9, 0.895, 0.9, agreeing=0.8)], ["changes 20.0%", "no 'up'", "by=agreement"], ["train"]),
         ([finding("a", 0.9, 0.88, 0.85, error=0.05)], ["needs no change"], ["train", "convert"]),
         ([finding("a", 0.9, 0.9, 0.5)], ["loses 20.0 points to turning", "train a"], ["convert"]),
         ([finding("a", 0.9, 0.9, 0.8, control=0.8)], ["needs no change", "cost it 5.0 points"], ["train", "convert"]),

@@ -56,14 +56,24 @@ def test_calibration_changes_only_the_statistics_and_recipes_add_up():
     assert changed - {"num_batches_tracked"} == {"running_mean", "running_var"}
 
 
-def test_a_router_is_fitted_and_not_exported(tmp_path):
+def test_a_router_is_fitted_and_exported(tmp_path):
     colour_folder(tmp_path / "more", each=14)
     succeeds("convert", "model", "--out", "out", "--recipe", "Route", "--data", "more")
     model = reopened("out")
     assert recorded_recipes(model.state_dict()) == (Route(),)
     assert "held-out" in describe(model)
     assert_invariant(model)
-    refuses("is routed", "export", "out", leaving=tmp_path)
+    said = succeeds("export", "out", "--data", "more")
+    assert ("batch sizes 1 and 31" in said, "noise" in said) == (True, False)
+
+
+def test_agreement_works_at_once_and_is_tuned_on_data(tmp_path):
+    assert "not calibrated" in succeeds("convert", "model", "--out", "out", "--recipe", "Route(by=agreement)")
+    colour_folder(tmp_path / "more", each=14)
+    assert "threshold" in succeeds(
+        "convert", "out", "--out", "tuned", "--recipe", "Route(by=agreement)", "--data", "more"
+    )
+    assert_invariant(reopened("tuned"))
 
 
 def test_export(tmp_path):

@@ -327,6 +327,14 @@ def test_routing_by_confidence_keeps_the_surest_view_alone():
     assert_same(output, turned_once(KnowsUpright()([{"image": image}])[0]))
 
 
+def test_routing_by_content_is_exact_in_one_pass():
+    model, image, calls = wrap_detector(KnowsUpright().eval(), Route(by="content")), torch.rand(1, 20, 30), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(KnowsUpright, "forward", lambda *args, run=KnowsUpright.forward: calls.append(1) or run(*args))
+        assert_same(model([{"image": turn(image)}])[0], turned_once(model([{"image": image}])[0]))
+    assert len(calls) == 2
+
+
 def test_it_trains_pickles_and_unwraps_as_the_plain_model():
     plain = detector(options={FME_ON: False}).train()
     losses = []
@@ -366,6 +374,7 @@ def test_what_cannot_be_turned_is_refused():
         ({"views": "flip", "keypoint_flip": [1, 2, 0]}, "in pairs"),
         ({"views": "c4+brightness:1"}, "holds other views"),
         ({"iou_threshold": 2}, "iou_threshold"),
+        ({"views": Route(by="agreement")}, "needs class scores"),
         ({"views": Route(directions={"mirror": [(0, 1)]})}, "would be ignored"),
     ]:
         with unchanged(model), pytest.raises(ValueError, match=message):

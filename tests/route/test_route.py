@@ -210,8 +210,8 @@ def test_calibration_reports_and_changes_no_host_weight(caplog):
     assert all(module.training for module in model.modules())
 
 
-def test_images_without_an_up_are_told_to_use_fme():
-    with pytest.warns(UserWarning, match="no natural 'up'.*FME is the better choice"):
+def test_images_without_an_up_are_told_what_suits_them():
+    with pytest.warns(UserWarning, match="no natural 'up'.*by='agreement'.*is the better choice"):
         routed(light=0.0)
     with pytest.warns(UserWarning, match="only 25%"):
         calibrate(convert_model(small_resnet(), Route()), torch.zeros(50, 3, 64, 64))

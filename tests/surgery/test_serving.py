@@ -44,11 +44,6 @@ def test_export_and_onnx_take_any_batch(method):
             assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
-def test_a_routed_model_refuses_export():
-    with pytest.raises(RuntimeError, match="cannot be exported"):
-        torch.export.export(converted("route"), (scenes(2),))
-
-
 def grad_cam(model, images):
     maps = []
     with model.global_pool.register_forward_pre_hook(lambda _, args: maps.append(args[0])):

@@ -70,7 +70,7 @@ def test_pretrained_by_name_equals_converting_the_plain_model(options):
 def test_the_registry():
     names = set(timm.list_models(module="converted"))
     for base in [*FAMILIES, "wide_resnet50_2", "mobilenetv3_large_100", "efficientnet_b0", "regnetz_b16"]:
-        assert {base + suffix for suffix in SUFFIXES} <= names
+        assert {base + suffix for suffix in [*SUFFIXES, "_route"]} <= names
     tags = timm.list_pretrained("resnet18.*")
     assert timm.list_pretrained("resnet18_fme.*") == [tag.replace(".", "_fme.", 1) for tag in tags]
     assert timm.get_pretrained_cfg("resnet18_rpc.tv_in1k").hf_hub_id == "timm/resnet18.tv_in1k"

@@ -17,6 +17,7 @@ RECIPES = {
     "fme": FME,
     "whole": lambda **options: FME(whole=True, **options),
     "confidence": lambda **options: Route(by="confidence", **options),
+    "content": lambda **options: Route(by="content", **options),
     "router": Route,
     "bare": FME,
 }
@@ -127,7 +128,7 @@ def assert_routed(case, recipe, host, arguments, outputs):
 
 
 def assert_matches_reference(case, recipe, host, arguments, outputs):
-    if recipe in ("confidence", "router"):
+    if recipe in ("confidence", "content", "router"):
         assert_routed(case, recipe, host, arguments, outputs)
         return
     ways = {"whole": reference.whole} if recipe == "whole" else reference.ensembles(case)

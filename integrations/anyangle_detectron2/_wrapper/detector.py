@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from anyangle import Route
 from anyangle.extend import (
+    TIE,
     Engine,
     Graft,
     HoldsRouter,
@@ -23,6 +24,7 @@ from anyangle.extend import (
     View,
     check_choice,
     check_fraction,
+    content_scores,
     graft,
     has_graft,
     inverse,
@@ -68,6 +70,8 @@ def wrap_detector[Model: nn.Module](
         raise ValueError(
             "The wrapper reverses no feature maps, so the Route's align or directions or layouts would be ignored."
         )
+    if route is not None and route.by == "agreement":
+        raise ValueError("Route(by='agreement') needs class scores, and a detector gives objects. Use by='content'.")
     has_router = route is not None and route.by == "router"
     if has_router:
         bottom_up(model)
@@ -156,9 +160,11 @@ class RunsViews(Graft):
         fields = _Fields(inputs, size_of(inputs["image"])).in_view(frame)
         views: Iterable[View] = settings.views
         if isinstance(self, RoutesDetector):
-            router = router_of(self)
-            scores = router(Inputs([next(self.routed_images([[{"image": image}]]))], {}))
-            views = itertools.compress(views, near_best(scores, router.settings.margin)[0].tolist())
+            chosen = router_of(self).chosen(Inputs([next(self.routed_images([[{"image": image}]]))], {}))
+            views = itertools.compress(views, chosen[0].tolist())
+        elif settings.routed_by == "content":
+            chosen = near_best(content_scores(Inputs([image[None]], {}), settings.views), TIE)
+            views = itertools.compress(views, chosen[0].tolist())
 
         def network(images: Tensor, fields: _Fields) -> _Found:
             return _Found(plain([fields.values | {"image": images[0]}])[0], settings.keypoint_flip)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from anyangle._onednn import PackedFilters
 from anyangle._tensors import in_fast_layout, in_layout_of, is_traced
 from anyangle._values.directions import Directions, for_each_output
-from anyangle._values.inputs import Inputs, Signature, Turnable, carries_metadata
+from anyangle._values.inputs import Inputs, Signature, Turnable, carries_metadata, without_metadata
 from anyangle._values.layouts import CHANNELS_FIRST, MAP, Layout, Layouts, look_up
 from anyangle._values.nests import key_in, leaves, replaced
 from anyangle._values.padding import rolled
@@ -25,6 +25,8 @@ ALIGNMENTS = ("auto", "none", "centre", "host")
 
 MOST_STACKED_PIXELS = 8 * 224 * 224
 """Up to this many, one batch of all views is faster. Past it, one view at a time takes less memory."""
+
+_FEW_PIXELS = 2 * 224 * 224
 
 PLAIN_VALUES = (str, int, float, type(None), Enum, torch.dtype, torch.device)
 """Outputs that hold no tensor. They pass as they are."""
@@ -76,6 +78,8 @@ class Run:
     nest: Any
     layouts: dict[str, Layout]
     directions: dict[str, Directions]
+    may_pack = True
+    """Not if a compiler gets the network's calls."""
 
     def __init__(
         self,
@@ -144,11 +148,12 @@ class Run:
         }
         if self.inputs.maps[key] == MAP:
             is_free = engine.trains_in_any_layout if torch.is_grad_enabled() else engine.takes_any_layout
-            # Going channels-last copies the weights, which one or two routed images do not repay.
-            is_fast = is_free and batch[key].is_cpu and not (is_routed and sum(counts) <= 2)
+            # Going channels-last copies the weights, which a few routed images do not repay.
+            is_small = is_routed and not is_traced() and sum(counts) * math.prod(self.inputs.size) <= _FEW_PIXELS
+            is_fast = is_free and batch[key].is_cpu and not is_small
             batch[key] = in_fast_layout(batch[key]) if is_fast else in_layout_of(batch[key], self.inputs.images)
         tracer = GridTracer(size_of(self.inputs.maps[key].to_planes(batch[key])))
-        packing = self.filters.in_use(batch[key]) if self.filters else contextlib.nullcontext()
+        packing = self.filters.in_use(batch[key]) if self.filters and self.may_pack else contextlib.nullcontext()
         with packing, tracer if engine.align != "none" or engine.expects_tokens else contextlib.nullcontext():
             nest = self.inputs.call(self.network, batch)
         tracer.padded = []
@@ -186,7 +191,7 @@ class Run:
             if isinstance(output, PLAIN_VALUES) and output != self.first[key]:
                 raise ValueError(f"{output_name(key)} differs between the views, and is no tensor. Return a tensor.")
             return [output] * len(counts)
-        output = output.as_subclass(Tensor) if carries_metadata(output) else output
+        output = without_metadata(output)
         output = output[None] if output.ndim < len(self.layouts[key].axes) else output
         if output.shape[0] != sum(counts):
             raise ValueError(

@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+import torch
 from torch import nn
 
+from anyangle._checks import suggestion
 from anyangle._grafts import Graft, host_class
 from anyangle._hosts.base import FEATURES, WHOLE, Host, Methods, Place
 from anyangle._hosts.timm_grafts import FUSING_GUARDS, NamesArchitecture, SplitsHead
@@ -44,6 +46,18 @@ _WITHOUT_FILTERS_TO_TURN = re.compile(
 def has_filters_to_turn(timm_module: str, name: str) -> bool:
     """Whether `FRPC` finds a layer in the timm model of this name, which that Python module defines."""
     return not _WITHOUT_FILTERS_TO_TURN.fullmatch(f"{timm_module.rpartition('.')[2]}.{name}")
+
+
+def named_network(name: str, channels: int, is_pretrained: bool) -> nn.Module:
+    """Only a registered name, since it may come from a checkpoint. The caller's random state stays as it is."""
+    import timm
+
+    if not timm.is_model(name) or ":" in name:
+        raise ValueError(
+            f"timm has no model {name!r}. {suggestion(name, ['resnet18', 'resnet34', 'mobilenetv3_large_100'])}"
+        )
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        return timm.create_model(name, pretrained=is_pretrained, in_chans=channels, num_classes=0)
 
 
 class Timm(Host):

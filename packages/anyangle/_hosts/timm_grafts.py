@@ -9,7 +9,7 @@ from anyangle._grafts import Graft
 from anyangle._structure import matches
 from anyangle._tensors import Redirect
 
-_OUR_OPTIONS = ("fme_*", "frpc_*", "split_dropout")
+_OUR_OPTIONS = ("fme_*", "frpc_*", "route_*", "split_dropout")
 """The keyword arguments of `anyangle_timm`, which timm remembers for saving."""
 
 

@@ -1,6 +1,7 @@
 """Fitting a router to unlabelled upright images: of their views, the first is the one to pick."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 
 from anyangle._engine.choosing import TIE
 from anyangle._operations import count_operations
+from anyangle._recipes import Route
+from anyangle._route.borrowed import Borrowed
 from anyangle._route.reader import Reader, choose_taps
-from anyangle._route.router import Router, Settings, in_float32, shrunk, turn_probabilities, view_features
+from anyangle._route.router import Router, Settings, in_float32, shrunk, turn_probabilities, view_features, within_reach
 from anyangle._values.inputs import Inputs
 from anyangle._views.sets import View, parse_views, turned
 
@@ -24,17 +27,25 @@ _LARGEST_SIDE = 256
 _WIDEST_MARGIN = 1.5
 """Less likely views would only dilute the best one."""
 _CHUNK = 8
+_BATCHES_FOR_SCALE = 8
 
 
 @torch.no_grad()
-def fit_router(network: nn.Module, batches: Iterable[Inputs], views_name: str, cost: float) -> Router:
+def fit_router(network: nn.Module, batches: Iterable[Inputs], recipe: Route) -> Router:
     """`network` is a copy for the router to keep. `batches` must not be empty."""
+    views_name, cost, batches = str(recipe.views), recipe.cost or 0, iter(batches)
     views, generator = parse_views(views_name), torch.Generator().manual_seed(0)
+    # Enough to see how the images are scaled.
+    first = list(itertools.islice(batches, _BATCHES_FOR_SCALE))
+    image, batches = in_float32(first[0].rows(slice(1))), itertools.chain(first, batches)
+    whole = count_operations(image.with_tensors(torch.clone).call, network)
+    if recipe.router is not None:
+        network = Borrowed.fitted_to(recipe.router, [batch.images for batch in first])
+        image, batches = Inputs([image.images], {}), (Inputs([batch.images], {}) for batch in batches)
+    reader, side, own_cost = _reader_within(network, image, whole, len(views), cost - 1)
     features: list[Tensor] = []
     labels: list[list[int]] = []
     for images in (batch.rows(slice(row, row + _CHUNK)) for batch in batches for row in range(0, batch.count, _CHUNK)):
-        if not features:
-            reader, side, own_cost = _reader_within(network, in_float32(images.rows(slice(1))), len(views), cost - 1)
         versions = list(_versions(images, views, 3 if side <= 128 else 2, generator))
         features.append(torch.stack([view_features(reader, each, views, side) for each, _ in versions], 1).cpu())
         labels += [[label for _, label in versions]] * images.count
@@ -49,21 +60,24 @@ def fit_router(network: nn.Module, batches: Iterable[Inputs], views_name: str, c
     weight, held_out = _regress(samples, upright)
     temperature = _best_temperature(held_out, upright)
     scores, truth = held_out[:, 0] * temperature, upright[:, 0]
-    gaps = scores.amax(1, keepdim=True) - scores
+    most_views = math.ceil(cost - own_cost)
+    # The crops count too: they are harder, as new images may be.
+    ranked = (held_out.flatten(0, 1) * temperature).topk(min(most_views, len(views))).values
+    gaps = ranked[:, :1] - ranked
     affordable = min(int(len(gaps) * (cost - own_cost)), gaps.numel())
     margin = gaps.flatten().kthvalue(max(affordable, 1)).values.clamp(TIE, _WIDEST_MARGIN).item()
-    runs = (gaps <= margin).sum().item() / len(gaps)
+    runs = within_reach(scores, margin, most_views).sum().item() / len(scores)
     arguments = tuple(images.arguments) if len(images.arguments) > 1 else ()
-    settings = Settings(
-        views_name, cost, side, margin, _turn_accuracy(scores, truth, views), own_cost + runs, arguments
-    )
+    accuracy = _turn_accuracy(scores, truth, views)
+    settings = Settings(views_name, cost, side, margin, accuracy, own_cost + runs, arguments, recipe.router, most_views)
     return Router(reader, (weight * temperature).to(images.images.device), settings)
 
 
-def _reader_within(network: nn.Module, image: Inputs, views: int, budget: float) -> tuple[Reader, int, float]:
-    """The reader, the side of its views, and its cost against the plain network."""
-
-    whole, full_side = count_operations(image.with_tensors(torch.clone).call, network), math.sqrt(math.prod(image.size))
+def _reader_within(
+    network: nn.Module, image: Inputs, whole: int, views: int, budget: float
+) -> tuple[Reader, int, float]:
+    """The reader, the side of its views, and its cost against the `whole` of the plain model's operations."""
+    full_side = math.sqrt(math.prod(image.size))
     reader = Reader(network, choose_taps(network, image))
     share = _ROUTERS_SHARE * budget / views * whole / count_operations(reader, [image])
     wanted = min(full_side * math.sqrt(share), full_side, _LARGEST_SIDE)
@@ -74,7 +88,7 @@ def _reader_within(network: nn.Module, image: Inputs, views: int, budget: float)
         except (AssertionError, RuntimeError) as error:
             raise ValueError(
                 f"The router runs the network on views of about {side}×{side} pixels, which failed: {error}. "
-                "Raise Route's cost, or use Route(by='confidence')."
+                "Raise Route's cost, or borrow a router with Route(router='resnet18')."
             ) from error
         if own_cost <= budget:
             reader.drop_unused(shrunk(image, side))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from anyangle._copies import plain_copy
 from anyangle._grafts import Graft
 from anyangle._recipes import Route
+from anyangle._route.borrowed import Borrowed
 from anyangle._route.router import Router
 from anyangle._tensors import device_of
 
@@ -95,10 +96,18 @@ def router_tensors(state_dict: Mapping[str, Tensor], prefix: str = "") -> dict[s
 
 def load_router(network: nn.Module, recipe: Route, tensors: Mapping[str, Tensor]) -> Router:
     device = device_of(itertools.chain(network.parameters(), network.buffers()))
-    router = Router.from_tensors(
-        tensors, plain_copy(network), device_of(tensors.values()) if device.type == "meta" else device
-    )
-    if (router.settings.views, router.settings.cost) != (recipe.views, recipe.cost):
+    if recipe.router is None:
+        reading: nn.Module = plain_copy(network)
+    else:
+        reading = Borrowed(
+            recipe.router, len(tensors["network.mean"]) if "network.mean" in tensors else 3, is_pretrained=False
+        )
+    router = Router.from_tensors(tensors, reading, device_of(tensors.values()) if device.type == "meta" else device)
+    if (router.settings.views, router.settings.cost, router.settings.borrowed) != (
+        recipe.views,
+        recipe.cost,
+        recipe.router,
+    ):
         raise RuntimeError(
             f"The checkpoint's router was fitted for views={router.settings.views!r} and "
             f"cost={router.settings.cost}, and the model has {recipe}."

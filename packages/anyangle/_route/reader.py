@@ -17,9 +17,10 @@ from anyangle._checks import listing
 from anyangle._engine.run import joined
 from anyangle._hosts import takes_any_layout
 from anyangle._onednn import PackedFilters
+from anyangle._route.borrowed import Borrowed
 from anyangle._route.precision import FullPrecision
 from anyangle._structure import is_in_head
-from anyangle._tensors import Pair, in_fast_layout
+from anyangle._tensors import Pair, in_fast_layout, is_traced
 from anyangle._values.inputs import Inputs
 from anyangle._values.layouts import MAP
 from anyangle._views.grids import size_of
@@ -70,7 +71,7 @@ class Reader(nn.Module):
     def __init__(self, network: nn.Module, taps: Sequence[str]) -> None:
         super().__init__()
         self.network, self.taps = network, list(taps)
-        self.takes_any_layout = takes_any_layout(network)
+        self.takes_any_layout = takes_any_layout(network.network if isinstance(network, Borrowed) else network)
         self.filters = PackedFilters()
         for name in taps:
             network.get_submodule(name).register_forward_hook(functools.partial(_tap, len(taps)))
@@ -86,13 +87,15 @@ class Reader(nn.Module):
         inputs, token = first.changed(batch), _pooled.set([])
         try:
             packed = self.filters.in_use(inputs.images) if self.takes_any_layout else contextlib.nullcontext()
-            with packed if inputs.images.is_cpu else FullPrecision(), contextlib.suppress(_Read):
+            with packed if inputs.images.is_cpu or is_traced() else FullPrecision(), contextlib.suppress(_Read):
                 inputs.call(self.network)
             features = torch.cat(_pooled.get(), 1)
         finally:
             _pooled.reset(token)
-        if inputs.count == 1 or len(features) == inputs.count:
-            return features.mean(0, keepdim=True) if inputs.count == 1 else features
+        if features.shape[0] == inputs.count:
+            return features
+        if inputs.count == 1:
+            return features.mean(0, keepdim=True)
         # The network has put frames or pairs into its batch, in an order of its own.
         return torch.cat([self([view.rows(slice(row, row + 1))]) for view in views for row in range(view.count)])
 

@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor, nn
 
+from anyangle._engine.choosing import TIE, near_best
 from anyangle._route.reader import Reader
 from anyangle._tensors import from_bytes, to_bytes
-from anyangle._values.inputs import Inputs
+from anyangle._values.inputs import Inputs, without_metadata
 from anyangle._views.grids import size_of
 from anyangle._views.sets import View, parse_views
 from anyangle._views.warp import resized
@@ -32,6 +33,10 @@ class Settings:
     """In arithmetic, against the plain model."""
     arguments: Sequence[str] = ()
     """Those that it was calibrated with, if there were more than the images."""
+    borrowed: str | None = None
+    """The name of the network that reads the views, unless that is the host's copy."""
+    most_views: int | None = None
+    """That run for one image, ties aside. It bounds the cost on harder images than the router has met."""
 
 
 class Router(nn.Module):
@@ -45,8 +50,13 @@ class Router(nn.Module):
     @torch.no_grad()
     def forward(self, inputs: Inputs) -> Tensor:
         """Scores (batch, views), whose softmax is the probability that a view is upright."""
+        if self.settings.borrowed:
+            inputs = Inputs([inputs.images], {})
         inputs = inputs.only(self.settings.arguments or [inputs.key.partition(".")[0]])
         return (view_features(self.reader, inputs, self.views, self.settings.side) * self.weight).sum(2)
+
+    def chosen(self, inputs: Inputs) -> Tensor:
+        return within_reach(self(inputs), self.settings.margin, self.settings.most_views)
 
     def to_tensors(self) -> dict[str, Tensor]:
         network = {_NETWORK + key: tensor for key, tensor in self.reader.tensors().items()}
@@ -69,6 +79,13 @@ class Router(nn.Module):
         return router
 
 
+def within_reach(scores: Tensor, margin: float, most_views: int | None) -> Tensor:
+    """Which views to run (batch, views)."""
+    if most_views is None or most_views >= scores.shape[1]:
+        return near_best(scores, margin)
+    return near_best(scores, margin) & ~(scores.topk(most_views).values[:, -1:] - scores > TIE)
+
+
 def view_features(reader: Reader, inputs: Inputs, views: Sequence[View], side: int) -> Tensor:
     """(batch, views, features), less each image's mean over its views, which says nothing of its turn."""
     with torch.autocast(inputs.images.device.type, enabled=False):
@@ -85,7 +102,7 @@ def view_features(reader: Reader, inputs: Inputs, views: Sequence[View], side: i
 
 def in_float32(inputs: Inputs) -> Inputs:
     """Half precision would round differently at each turn, and change some picks."""
-    return inputs.with_tensors(lambda each: each.as_subclass(Tensor).float() if each.is_floating_point() else each)
+    return inputs.with_tensors(lambda each: without_metadata(each).float() if each.is_floating_point() else each)
 
 
 def shrunk(inputs: Inputs, side: int) -> Inputs:

@@ -5,6 +5,7 @@ import itertools
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,15 +15,20 @@ from anyangle._batches import checked_batches
 from anyangle._checks import listing
 from anyangle._conv.layer import PoolsFilters
 from anyangle._copies import plain_copy
+from anyangle._engine.agreement import all_class_scores, tuned_threshold
+from anyangle._engine.content import content_scores
+from anyangle._recipes import Route
 from anyangle._route import fit
 from anyangle._route.holder import HoldsRouter, router_of, set_router, summarise_router
-from anyangle._surgery.converted import converted_within, forward_signature
+from anyangle._route.routed import plain_run
+from anyangle._surgery.converted import converted_within, forward_signature, route_of
 from anyangle._surgery.norms import refresh_norms
+from anyangle._surgery.plan_views import forward_engine
 from anyangle._values.inputs import Inputs
 
 
 def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
-    """Fit the model's router, and refresh the BatchNorm statistics after its FRPC layers, from unlabelled images.
+    """From unlabelled images, fit the model's router or tune its agreement, and refresh the norms after FRPC.
 
     No weight and no other statistic changes. Reverting or replacing the FRPC recipe brings the old statistics
     back, unless the model has trained since. On an error, the model stays as it was.
@@ -40,10 +46,11 @@ def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
     holders = {name: module for name, module in model.named_modules() if isinstance(module, HoldsRouter)}
     if not (converted or pooled or holders):
         raise ValueError(f"This {type(model).__name__} has nothing to calibrate. Call convert_model first.")
-    if len(holders) > 1:
-        raise ValueError(f"{listing(holders)} each have a router. Calibrate them one by one.")
+    agreeing = {name: each for name, each in converted.items() if getattr(route_of(each), "by", "") == "agreement"}
+    if len(holders | agreeing) > 1:
+        raise ValueError(f"{listing(holders | agreeing)} each have a router. Calibrate them one by one.")
     holder = next(iter(holders.values()), None)
-    network = model if holder is None else holder.routed_network()
+    network = next(iter(agreeing.values()), model) if holder is None else holder.routed_network()
     checked = checked_batches(
         batches if holder is None else holder.routed_images(batches), network, forward_signature(network)
     )
@@ -59,14 +66,35 @@ def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
             if pooled:
                 shown, images = itertools.tee(shown)
             undo.callback(set_router, holder, holder._anyangle_router)
-            recipe: Any = holder._anyangle_route
-            set_router(holder, fit.fit_router(plain_copy(network), shown, recipe.views, recipe.cost))
+            set_router(holder, fit.fit_router(plain_copy(network), shown, holder._anyangle_route))
             _report(holder)
+        if agreeing:  # It goes last, since it depends on the norms.
+            images = iter(kept := list(_at_most(fit.MOST_IMAGES, images)))
+            if (count := sum(batch.count for batch in kept)) < fit.FEWEST_IMAGES:
+                raise ValueError(
+                    f"calibrate got {count} images. Agreement needs {fit.FEWEST_IMAGES}, and a few hundred to be good."
+                )
         if pooled:
             owners = (each for each in converted.values() if any(layer in pooled for layer in each.modules()))
             refresh_norms(network, pooled, images, next(owners, None))
+        if agreeing:
+            _tune_agreement(network, kept)
         undo.pop_all()
     return model
+
+
+def _tune_agreement(model: Any, batches: list[Inputs]) -> None:
+    batches[0].with_tensors(torch.clone).call(model)  # It confirms the outputs' layouts.
+    plan = model._anyangle_plans[Route]
+    engine = forward_engine(model, plan)
+    logits = torch.cat([all_class_scores(plain_run(model, engine, batch)).cpu() for batch in batches])
+    if not logits.isfinite().all():
+        raise ValueError("The model's scores on these images are NaN or overflow. Check their preprocessing.")
+    content = torch.cat([content_scores(batch, engine.views).cpu() for batch in batches])
+    threshold, passes, matched = tuned_threshold(content, logits, plan.recipe.cost)
+    model._set_cover(replace(plan.cover, threshold=threshold), None)
+    message = "Agreement takes %.2f passes, and gives the answer of all views for %.1f%% of these images."
+    logging.getLogger("anyangle").info(message, passes, 100 * matched)
 
 
 def _report(holder: HoldsRouter) -> None:
@@ -77,7 +105,8 @@ def _report(holder: HoldsRouter) -> None:
         warnings.warn(
             f"The router finds the turn of only {accuracy:.0%} of held-out images, where chance is {chance:.0%}. "
             "They seem to have no natural 'up', as with cells or aerial tiles, or they are not all upright. "
-            "The model is still invariant, but FME is the better choice for such images.",
+            "The model is still invariant, but for such images Route(by='agreement') is the better choice if it gives "
+            "class scores. Otherwise FME merges all views, and Route(by='content') takes one pass.",
             stacklevel=3,
         )
 

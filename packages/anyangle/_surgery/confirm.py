@@ -151,7 +151,7 @@ class _Judge:
         if isinstance(recipe, Route):
             recipe = FME(recipe.views, "mean", directions=recipe.directions, layouts=recipe.layouts)
         cover = replace(cover, align="centre", lattice=None) if cover.align == "host" else cover
-        edits = cover_edits(self.modules, recipe, cover, self.trials[0][0].views)
+        edits = cover_edits(self.modules, recipe, cover, self.trials[0][0].views, is_trial=True)
         for name, part, entry in edits:
             graft(self.modules[name], part, entry)
         try:

@@ -53,6 +53,8 @@ def convert_model[Model: nn.Module](model: Model, *recipes: Recipe, example: Any
         if isinstance(recipe, FME | Route):
             covers = resolve(modules, recipe)
             cover, form = confirm_at_once(model, recipe, covers, example)
+            if (earlier := plans.get(Route)) and earlier.cover and earlier.recipe == recipe:
+                cover = replace(cover, threshold=earlier.cover.threshold)
             plan = replace(plan_views(modules, recipe, cover), form=form)
         elif isinstance(recipe, FRPC):
             plan = plan_frpc(modules, recipe)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from anyangle._grafts import ENTRIES, Call, Graft
-from anyangle._recipes import FME, KINDS, kind_of
+from anyangle._recipes import FME, KINDS, Route, kind_of
 from anyangle._surgery.apply import apply
 from anyangle._surgery.confirm import confirm
 from anyangle._surgery.cover import Cover
@@ -62,6 +62,7 @@ class Converted(Graft):
             is_open = cover.is_pending or not (self._anyangle_is_settled or cover.seen is None)
             if call.method == "forward":
                 covers = resolve(dict(self.named_modules()), plan.recipe) if is_open else [cover]
+                covers = [replace(each, threshold=cover.threshold) for each in covers]
             else:  # A method that the backbone's ensemble does not cover gets its own.
                 covers = [cover, replace(cover, methods=(*cover.methods, call.method))]
             try:
@@ -142,6 +143,10 @@ def record_differences(model: nn.Module | None, record: Tensor) -> list[str]:
     """Where a checkpoint's record contradicts a model, which may be a plain one."""
     saved = Record.from_tensor(record)
     return model._differences(saved) if isinstance(model, Converted) else saved.differences(())
+
+
+def route_of(model: Converted) -> Any:
+    return model._anyangle_plans[Route].recipe if Route in model._anyangle_plans else None
 
 
 def forward_signature(model: nn.Module) -> Signature:

@@ -27,6 +27,8 @@ class Cover:
     """The keys of the calls and the outputs that a run has confirmed. None if no run is due."""
     reason: str = ""
     """Why it covers the whole model, if a smaller place was tried first."""
+    threshold: float | None = None
+    """Where agreement stops, once it is calibrated."""
 
     @property
     def is_pending(self) -> bool:

@@ -85,7 +85,8 @@ def _outputs(cover: Cover) -> str:
     keys: dict[str, list[str]] = defaultdict(list)
     for key, text in cover.layouts["forward"].items():
         keys[" or ".join(f"'{each}'" for each in text.split("|"))] += [key] * (key not in ("", "*"))
-    return "; ".join(f"{', '.join(names)} as {text}" if names else text for text, names in keys.items())
+    text = "; ".join(f"{', '.join(names)} as {text}" if names else text for text, names in keys.items())
+    return f"{text}, by their number of axes" if " or " in text else text
 
 
 def _methods(plan: Any) -> str:

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from anyangle._engine.choosing import in_order, sureness
+from anyangle._engine.content import content_scores
+from anyangle._engine.run import Engine
 from anyangle._recipes import Route
 from anyangle._route.holder import HoldsRouter, router_of
-from anyangle._route.routed import model_sureness
+from anyangle._route.routed import plain_run
 from anyangle._route.router import turn_probabilities
 from anyangle._surgery.calibrate import in_eval_mode
-from anyangle._surgery.converted import converted_within, forward_signature
+from anyangle._surgery.converted import converted_within, forward_signature, route_of
 from anyangle._surgery.plan_views import forward_engine
-from anyangle._values.inputs import as_inputs
+from anyangle._values.inputs import Inputs, as_inputs
 
 
 class Orientation(NamedTuple):
@@ -27,6 +30,8 @@ def orientation(model: nn.Module, images: Any) -> Orientation:
     """The turn of each image, as a model converted with `Route` sees it.
 
     `image.rot90(-int(degrees) // 90, (-2, -1))` or Pillow's `photo.rotate(-degrees, expand=True)` sets it upright.
+
+    With `by="content"` or `"agreement"` it is the turn from the first view that runs, which need not be upright.
 
     Args:
         images: Preprocessed, as for the model itself, or a tuple of its arguments or a dict of its keywords.
@@ -44,7 +49,7 @@ def orientation(model: nn.Module, images: Any) -> Orientation:
             with torch.no_grad(), in_eval_mode(model):
                 as_inputs(images, forward_signature(network)).call(network)
         engine = forward_engine(network, routed[0]._anyangle_plans[Route])
-        views, score = engine.views, functools.partial(model_sureness, network, engine)
+        views, score = engine.views, functools.partial(_scores, network, engine, route_of(routed[0]).by)
     scores = [torch.empty(0, len(views))]
     with in_eval_mode(model):
         for batch in batches:
@@ -55,3 +60,11 @@ def orientation(model: nn.Module, images: Any) -> Orientation:
     if confidence.isnan().any():
         raise ValueError(f"Images {confidence.isnan().nonzero()[:, 0].tolist()} hold NaN or infinite values.")
     return Orientation(degrees[best], confidence)
+
+
+@torch.no_grad()
+def _scores(model: nn.Module, engine: Engine, by: str, inputs: Inputs) -> Tensor:
+    if by != "confidence":
+        return content_scores(inputs, engine.views)
+    run = plain_run(model, engine, inputs)
+    return sureness(run, in_order(run))

@@ -45,7 +45,12 @@ def plan_views(modules: Modules, recipe: FME | Route, cover: Cover) -> Plan:
     edits = cover_edits(modules, recipe, cover, views)
     if isinstance(recipe, Route):
         detail = f"the best of {count} by {recipe.by}, align={cover.align}"
-        edits += [Edit("", HoldsRouter, Route(recipe.views, cost=recipe.cost))] * (recipe.by == "router")
+        if recipe.by == "agreement":
+            state = "not calibrated" if cover.threshold is None else f"threshold {cover.threshold:.3g}"
+            detail = f"up to {count} by agreement, {state}, align={cover.align}"
+        edits += [Edit("", HoldsRouter, Route(recipe.views, cost=recipe.cost, router=recipe.router))] * (
+            recipe.by == "router"
+        )
     else:
         detail = f"{count}, {cover.reduce}, align={cover.align}"
     places = _stages(modules, recipe) if cover.place.kind == "stages" else [cover.where]
@@ -73,7 +78,10 @@ def stated(recipe: FME | Route) -> Layouts:
     return parse_layouts(dict(recipe.layouts))
 
 
-def cover_edits(modules: Modules, recipe: FME | Route, cover: Cover, views: Sequence[View]) -> list[Edit]:
+def cover_edits(
+    modules: Modules, recipe: FME | Route, cover: Cover, views: Sequence[View], is_trial: bool = False
+) -> list[Edit]:
+    """A trial's inputs are too small to repay going channels-last."""
     on = cover.place.on
     if qualified(on, cover.place.cut) not in modules:
         raise RuntimeError(
@@ -82,7 +90,7 @@ def cover_edits(modules: Modules, recipe: FME | Route, cover: Cover, views: Sequ
         )
     if cover.place.kind == "stages":
         return _around_stages(_Engines(modules, recipe, cover, views), _stages(modules, recipe))
-    engines = _Engines(modules_within(modules, on), recipe, cover, views, on)
+    engines = _Engines(modules_within(modules, on), recipe, cover, views, on, is_trial)
     edits = [Edit(on, method, entry) for method, entry in _entries(engines).items() if hasattr(modules[on], method)]
     if isinstance(recipe, Route) or not recipe.methods:
         return edits
@@ -98,7 +106,13 @@ class _Engines:
     """For the methods of the module `on`."""
 
     def __init__(
-        self, modules: Modules, recipe: FME | Route, cover: Cover, views: Sequence[View], on: str = ""
+        self,
+        modules: Modules,
+        recipe: FME | Route,
+        cover: Cover,
+        views: Sequence[View],
+        on: str = "",
+        is_trial: bool = False,
     ) -> None:
         self.modules, self.recipe, self.cover, self.on = modules, recipe, cover, on
         self.model = model = modules[""]
@@ -109,7 +123,7 @@ class _Engines:
             cover.align,
             prefix_tokens=self.host.prefix_tokens(model),
             lattice=cover.lattice,
-            takes_any_layout=takes_any_layout(model),
+            takes_any_layout=takes_any_layout(model) and not is_trial,
             trains_in_any_layout=trains_in_any_layout(model),
         )
         self.has_tokens = self.host.has_tokens(model, has_pool=backbone.final_pool(modules) is not None)
@@ -148,7 +162,11 @@ def _entries(engines: _Engines) -> dict[str, Entry]:
     methods = host.methods(model)
 
     def covering(engine: Engine) -> Entry:
-        return Routed(engine, recipe.by, engines.around("forward")) if isinstance(recipe, Route) else ways.Whole(engine)
+        return (
+            Routed(engine, recipe.by, engines.around("forward"), engines.cover.threshold)
+            if isinstance(recipe, Route)
+            else ways.Whole(engine)
+        )
 
     if place.kind in ("before", "after"):
         cut = _cut(engines.modules, place, is_automatic=getattr(recipe, "through", None) is None)

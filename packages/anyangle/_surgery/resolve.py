@@ -164,10 +164,16 @@ def _check_route(modules: Modules, recipe: Route) -> None:
     model = modules[""]
     if host_of(model).align(model) == "host":
         raise ValueError("In Detectron2, route the whole model: anyangle_detectron2.wrap_detector(model, Route()).")
-    if recipe.by == "confidence" and host_of(model).gives_features(model):
-        raise ValueError("Route(by='confidence') needs class scores, and this model gives features. Use Route().")
-    if recipe.by == "router" and sum(isinstance(module, nn.Conv2d) for module in modules.values()) < 2:
+    if recipe.by in ("confidence", "agreement") and host_of(model).gives_features(model):
+        raise ValueError(
+            f"Route(by={recipe.by!r}) needs class scores, and this model gives features. Use Route() or by='content'."
+        )
+    if (
+        recipe.by == "router"
+        and recipe.router is None
+        and sum(isinstance(module, nn.Conv2d) for module in modules.values()) < 2
+    ):
         raise ValueError(
             f"The router reads convolutional maps, and this {type(model).__name__} has too few. "
-            "Use Route(by='confidence')."
+            "Borrow one with Route(router='resnet18'), or use Route(by='confidence')."
         )

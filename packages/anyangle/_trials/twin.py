@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from anyangle._copies import plain_copy
-from anyangle._hosts import takes_any_layout
-from anyangle._tensors import device_of, in_fast_layout
+from anyangle._tensors import device_of
 
 _NOISE = 1 << 16
 """Drawing one number for each weight would take longer than the trial, so these repeat."""
@@ -64,9 +63,6 @@ def _enliven(twin: nn.Module) -> None:
         weight.data = weight.data.contiguous()
         for part in weight.view(-1).split(len(own)):
             part.add_(own[: len(part)], alpha=0.5 * weight[0].numel() ** -0.5 if is_matrix else 0.1)
-    if takes_any_layout(twin):  # Or an ensemble would copy them into that layout for each pass.
-        for weight in (each for each in twin.parameters() if not nn.parameter.is_lazy(each) and each.ndim == 4):
-            weight.data = in_fast_layout(weight.data)
     for layer in twin.modules():
         if isinstance(getattr(layer, "running_var", None), Tensor):
             _once(layer.register_forward_pre_hook, _set_statistics)

@@ -51,6 +51,10 @@ def carries_metadata(tensor: Tensor) -> bool:
     return is_eager() and type(tensor) not in (Tensor, nn.Parameter, Branches) and bool(vars(tensor))
 
 
+def without_metadata(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(Tensor) if carries_metadata(tensor) else tensor
+
+
 class Inputs:
     """The images are the first tensor of four or more axes.
 

@@ -57,11 +57,22 @@ def _next_steps(finding: Finding) -> list[str]:
     # An ensemble over the quarter turns would mend their loss, and leave about this much.
     between = score.turning_loss - max(0.0, at_quarters) * 3 / 4
     advice, least = [], _least_difference(finding)
-    if at_quarters > least:
+    convert, changes = (
+        f"anyangle convert {shlex.quote(name)} --data IMAGES --out FOLDER --recipe",
+        1 - finding.audit.agreement.quarter_turns,
+    )
+    if finding.audit.accuracy and at_quarters > least:
         advice.append(
-            f"{name} loses {100 * at_quarters:.1f} points at quarter turns. To make it exact there: "
-            f"anyangle convert {shlex.quote(name)} --out FOLDER"
+            f"{name} loses {100 * at_quarters:.1f} points at quarter turns, so these images have an 'up'. To make it "
+            f"exact there: {convert} Route. For a transformer, write 'Route(router=resnet18)'."
         )
+    elif not finding.audit.is_invariant and changes > _NEGLIGIBLE:
+        verdict = ", and no turn is better: they have no 'up'" if finding.audit.accuracy else ""
+        advice.append(
+            f"{name} changes {changes:.1%} of its answers at quarter turns{verdict}. To make it exact there: "
+            f"{convert} 'Route(by=agreement)'"
+        )
+        advice += [] if verdict else ["If these images have an 'up', as photos do, the recipe Route is more accurate."]
     if between > least:
         advice.append(
             f"{name} loses {100 * score.turning_loss:.1f} points to turning, over all angles. Between the quarter "
