@@ -16,9 +16,9 @@ from torch.utils.hooks import RemovableHandle
 
 from anyangle._grafts import ungraft_conversions
 from anyangle._hosts import is_hosts_code
+from anyangle._structure import HOOKS
 
 _NOT_COPIED = ("_anyangle_router", "_anyangle_calibration", "_compiled_call_impl")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def plain_copy[Model: nn.Module](model: Model) -> Model:
@@ -38,7 +38,7 @@ class _Copier:
         modules = list(model.modules())
         held = [value for module in modules for value in vars(module).values()]
         self.own = {id(each) for each in (*modules, *held) if not isinstance(each, str | int | float | tuple | None)}
-        self.hooks = {id(vars(module)[name]) for module in modules for name in _HOOKS}
+        self.hooks = {id(vars(module)[name]) for module in modules for name in HOOKS}
 
     def copy(self, value: Any) -> Any:
         if id(value) not in self.copies:

@@ -19,6 +19,8 @@ _HEAD_NAMES = (
 )
 """A module inside one of these is, by custom, no part of the backbone."""
 
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
 POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d)
 
 

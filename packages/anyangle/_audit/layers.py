@@ -38,9 +38,7 @@ def first_inequivariant_layer(model: nn.Module, like: Inputs, tolerance: float) 
             for a, b in zip(upright, turned, strict=False)
         )
 
-    for upright, turned in zip(
-        _calls(model, probe), _calls(model, probe.changed(probe.in_view(View(turns=1)))), strict=False
-    ):
+    for upright, turned in zip(_calls(model, probe), _calls(model, probe.turned(View(turns=1))), strict=False):
         if turns(upright.new_input, turned.new_input):
             suspect = None
         if suspect is None and not turns(upright.output, turned.output):

@@ -1,6 +1,6 @@
 """Split dropout as a function, as mixins for a host's dropouts, and as a layer."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -47,18 +47,26 @@ def _split(input: Tensor, p: float, spatial_dims: int) -> Tensor:
     return join([value * mask / (1 - p) for mask in masks for value in values])
 
 
-class SplitsModule(Graft):
+class SetsRate(Graft):
+    """The base of mixins that give a host's dropout another rate, until they are taken off."""
+
+    _anyangle_rate_name: ClassVar[str]
+
+    @classmethod
+    def attach(cls, module: Any, settings: float) -> None:
+        module._anyangle_host_rate = getattr(module, cls._anyangle_rate_name)
+        setattr(module, cls._anyangle_rate_name, settings)
+
+    @classmethod
+    def detach(cls, module: Any) -> None:
+        setattr(module, cls._anyangle_rate_name, vars(module).pop("_anyangle_host_rate"))
+
+
+class SplitsModule(SetsRate):
     """For a dropout module."""
 
     p: float
-
-    @staticmethod
-    def attach(module: Any, settings: float) -> None:
-        module._anyangle_host_rate, module.p = module.p, settings
-
-    @staticmethod
-    def detach(module: Any) -> None:
-        module.p = vars(module).pop("_anyangle_host_rate")
+    _anyangle_rate_name = "p"
 
     def forward(self, input: Tensor) -> Tensor:
         spatial_dims = max(dims for kind, dims in SPATIAL_DIMS.items() if isinstance(self, kind))

@@ -71,9 +71,6 @@ class Host:
         """Whether a head reads the outputs next."""
         return False
 
-    def gives_scores(self, model: nn.Module) -> bool:
-        return not self.gives_features(model)
-
     def align(self, model: nn.Module) -> str:
         """What `align="auto"` stands for."""
         return "none"

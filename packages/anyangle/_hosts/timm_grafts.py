@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import torch.nn.functional as F
 
-from anyangle._dropout.layer import split_dropout
+from anyangle._dropout.layer import SetsRate, split_dropout
 from anyangle._grafts import Graft
 from anyangle._structure import matches
 from anyangle._tensors import Redirect
@@ -32,16 +32,10 @@ def _name_architecture(model: Any, name: str) -> None:
     model.pretrained_cfg = model.default_cfg = {**model.pretrained_cfg, "architecture": name}
 
 
-class SplitsHead(Graft):
+class SplitsHead(SetsRate):
     """For a model whose `forward_head` calls `F.dropout` at its `drop_rate`."""
 
-    @staticmethod
-    def attach(module: Any, settings: float) -> None:
-        module._anyangle_host_rate, module.drop_rate = module.drop_rate, settings
-
-    @staticmethod
-    def detach(module: Any) -> None:
-        module.drop_rate = vars(module).pop("_anyangle_host_rate")
+    _anyangle_rate_name = "drop_rate"
 
     def forward_head(self, *args: Any, **kwargs: Any) -> Any:
         host_method = super().forward_head  # type: ignore[misc]

@@ -15,9 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from anyangle._grafts import ENTRIES
 from anyangle._hosts import CHECKPOINTING_FLAGS
-from anyangle._structure import is_container, is_in_head, qualified
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from anyangle._structure import HOOKS, is_container, is_in_head, qualified
 
 
 class Step(NamedTuple):
@@ -98,7 +96,7 @@ def call_rerouted(
         changes: dict[str, Any] = {}
         if name not in path:
             changes["forward"] = functools.partial(on_step, Step(name, module, is_checkpointed))
-            changes.update({hooks: OrderedDict() for hooks in _HOOKS})  # The module itself fires them.
+            changes.update({hooks: OrderedDict() for hooks in HOOKS})  # The module itself fires them.
         elif flags := [flag for flag in CHECKPOINTING_FLAGS if getattr(module, flag, False)]:
             # The host would recompute through the stand-ins, long after this call. The steps do it instead.
             changes[flags[0]], is_checkpointed = False, True

@@ -110,11 +110,11 @@ def _versions(
             # Of any shape, since images will come in others than these.
             version = version.with_planes(functools.partial(_cropped, (tall, wide), (down, across)))
         if number % 2 and len(unmirrored) == len(views):
-            version = version.changed(version.in_view(View(mirror=True)))
+            version = version.turned(View(mirror=True))
         if any(view.tilt for view in views):  # Or the sharpest view would always be the right one.
             label = unmirrored[int(choice * len(unmirrored))]
             back = turned(View(), False, -(90 * views[label].turns + views[label].tilt) % 360)
-            version = version.changed(version.in_view(back))
+            version = version.turned(back)
         yield version, label
 
 

@@ -92,10 +92,10 @@ def view_features(reader: Reader, inputs: Inputs, views: Sequence[View], side: i
         inputs = in_float32(inputs)
         if any(view.tilt for view in views):
             inputs = inputs.with_planes(_inscribed_disc)
-            small = [shrunk(inputs.changed(inputs.in_view(view)), side) for view in views]
+            small = [shrunk(inputs.turned(view), side) for view in views]
         else:
             once = shrunk(inputs, side)
-            small = [once.changed(once.in_view(view)) for view in views]
+            small = [once.turned(view) for view in views]
         features = reader(small).unflatten(0, (len(views), -1)).transpose(0, 1)
     return features - features.mean(1, keepdim=True)
 

@@ -36,13 +36,18 @@ def confirm(
     return on_twin(model, lambda twin: _Judge(twin, recipe, covers, form, method, is_training).choose(covers))
 
 
+def form_for(model: nn.Module, recipe: FME | Route, example: Any) -> Form | None:
+    """The example's, or without one a made-up form, where there is any."""
+    signature = signature_of(model, "forward", recipe)
+    return made_up_form(model, signature) if example is None else Form(as_inputs(example, signature))
+
+
 def confirm_at_once(
     model: nn.Module, recipe: FME | Route, covers: Sequence[Cover], example: Any
 ) -> tuple[Cover, Form | None]:
     """Without an input that runs, the whole model is covered for now, and the first call confirms."""
     if covers[0].seen is not None:
-        signature = signature_of(model, "forward", recipe)
-        form = made_up_form(model, signature) if example is None else Form(as_inputs(example, signature))
+        form = form_for(model, recipe, example)
         try:
             if form is not None:
                 return confirm(model, recipe, covers, form), form if form.is_plain else None

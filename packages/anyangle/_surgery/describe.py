@@ -8,15 +8,12 @@ from torch import nn
 from anyangle._grafts import has_graft
 from anyangle._recipes import FME, Route
 from anyangle._route.holder import HoldsRouter, summarise_router
-from anyangle._surgery.confirm import examine
+from anyangle._surgery.confirm import examine, form_for
 from anyangle._surgery.converted import Converted, converted_within
 from anyangle._surgery.cover import Cover
 from anyangle._surgery.plan import views_plan
-from anyangle._surgery.plan_views import signature_of
 from anyangle._surgery.resolve import is_known
-from anyangle._trials.forms import Form, made_up_form
 from anyangle._trials.twin import Unrunnable
-from anyangle._values.inputs import as_inputs
 from anyangle._views.sets import exact_turn, parse_views
 
 
@@ -54,8 +51,7 @@ def _findings(model: Converted, example: Any) -> list[str]:
         if name not in modules or not has_graft(modules[name], part):
             return [f"Not invariant: {name!r} held the ensemble, and has been replaced. Convert the model again."]
     if example is not None or not is_known(modules, recipe, cover):
-        signature = signature_of(model, "forward", recipe)
-        form = plan.form or made_up_form(model, signature) if example is None else Form(as_inputs(example, signature))
+        form = plan.form if plan.form and example is None else form_for(model, recipe, example)
         try:
             if form is None:
                 raise Unrunnable("no input can be made up")

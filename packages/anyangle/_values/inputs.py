@@ -160,6 +160,9 @@ class Inputs:
         layout, tensor = self.maps[key], self.leaves[key]
         return layout.from_planes(change(layout.to_planes(tensor)), tensor)
 
+    def turned(self, view: View) -> "Inputs":
+        return self.changed(self.in_view(view))
+
     def corners(self, view: View) -> Tensor | None:
         """Where each image of a padded batch starts, once the whole batch has turned."""
         if self.padding is None:
