@@ -53,6 +53,14 @@ def test_scores_ignore_half_precision_and_the_batch(routed):
     assert_close(torch.cat([scores(routed, image[None]) for image in images]), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("size", [(64, 64), (45, 70)])
+def test_a_turn_only_reorders_the_scores_down_to_their_rounding(routed, size):
+    images = torch.randn(8, 3, *size)
+    for quarters in (1, 2, 3):
+        turned = scores(routed, images.rot90(quarters, (2, 3))).roll(quarters, 1)
+        assert torch.equal(turned, scores(routed, images))
+
+
 def test_converting_again_keeps_the_router_only_for_the_same_route(routed):
     model, images = copy.deepcopy(routed), scenes(2)
     assert torch.equal(scores(convert_model(model, Route(), FRPC()), images), scores(routed, images))

@@ -92,12 +92,10 @@ def view_features(reader: Reader, inputs: Inputs, views: Sequence[View], side: i
         inputs = in_float32(inputs)
         if any(view.tilt for view in views):
             inputs = inputs.with_planes(_inscribed_disc)
-            small = [shrunk(inputs.turned(view), side) for view in views]
-        else:
-            once = shrunk(inputs, side)
-            small = [once.turned(view) for view in views]
+        # Shrinking once would round differently at each turn, and flip a view that lies on the margin.
+        small = [shrunk(inputs.turned(view), side) for view in views]
         features = reader(small).unflatten(0, (len(views), -1)).transpose(0, 1)
-    return features - features.mean(1, keepdim=True)
+    return features - features.sort(1).values.mean(1, keepdim=True)  # Sorted, so that it rounds alike too.
 
 
 def in_float32(inputs: Inputs) -> Inputs:
