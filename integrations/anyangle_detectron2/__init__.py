@@ -18,7 +18,8 @@ from anyangle_detectron2._data.rotation import RandomTurn
 from anyangle_detectron2._engine import Trainer
 from anyangle_detectron2._solver import warmup_length
 from anyangle_detectron2._timm import timm_backbone
-from anyangle_detectron2._wrapper.detector import unwrap_detector, wrap_detector
+from anyangle_detectron2._trained import load_run
+from anyangle_detectron2._wrapper import unwrap_detector, wrap_detector
 
 __all__ = [
     "RandomTurn",
@@ -27,6 +28,7 @@ __all__ = [
     "add_anyangle_config",
     "config_file",
     "convert_detector",
+    "load_run",
     "register_dataset",
     "timm_backbone",
     "unwrap_detector",

@@ -18,7 +18,7 @@ from detectron2.utils.file_io import PathManager
 from fvcore.common.registry import Registry
 from torch import Tensor, nn
 
-from anyangle.extend import has_graft
+from anyangle.extend import Detectron2Detectors, has_graft, parse_views, views_name
 from anyangle_detectron2._backbones import check_levels, convert_backbone, converts_itself
 from anyangle_detectron2._config import (
     blaming,
@@ -39,7 +39,7 @@ from anyangle_detectron2._lazy_runs import follow_lazy_folder
 from anyangle_detectron2._runs import follow_folder, names_own_checkpoint
 from anyangle_detectron2._solver import FOLLOWS_THE_RUN, warmup_steps
 from anyangle_detectron2._timm import TimmBackbone
-from anyangle_detectron2._wrapper.detector import needs_keypoint_flip, wrap_detector
+from anyangle_detectron2._wrapper import wrap_detector
 
 
 def _check_head_levels(cfg: CfgNode, levels: list[str]) -> None:
@@ -70,7 +70,8 @@ def _build(architecture: Callable[[CfgNode], Any], cfg: CfgNode) -> nn.Module:
         keys = keys_of(cfg).WRAPPER
         with blaming("MODEL.ANYANGLE.WRAPPER"):
             flip = keys.KEYPOINT_FLIP or None
-            if flip is None and needs_keypoint_flip(model, keys.VIEWS):
+            mirrors = any(view.mirror for view in parse_views(views_name(keys.VIEWS)))
+            if flip is None and mirrors and Detectron2Detectors().has_keypoints(model):
                 flip = labels_of(cfg)["keypoint_flip"] or keypoint_flip_of(datasets)
             wrap_detector(model, wrapper_views(cfg), keys.REDUCE, keys.IOU_THRESH, flip)
     return check_records_on_load(model)

@@ -41,7 +41,7 @@ def run_lazy_config(args: argparse.Namespace) -> Any:
     cfg.train.init_checkpoint = trained or cfg.train.init_checkpoint
     _fit_to_datasets(cfg, args.eval_only)
     seed_all_rng(None if (seed := cfg.train.get("seed", -1)) < 0 else seed + comm.get_rank())
-    model = check_records_on_load(instantiate(_without_download(cfg).model if trained else cfg.model))
+    model = check_records_on_load(instantiate(lazy_without_download(cfg).model if trained else cfg.model))
     model.to(cfg.train.device)
     results: dict[str, Any] = {}
 
@@ -128,7 +128,7 @@ def _target(call: DictConfig) -> Any:
     return locate(call._target_) if isinstance(call._target_, str) else call._target_
 
 
-def _without_download(cfg: DictConfig) -> DictConfig:
+def lazy_without_download(cfg: DictConfig) -> DictConfig:
     cfg = copy.deepcopy(cfg)
     for call in _calls(cfg.model):
         if _target(call) is timm_backbone:

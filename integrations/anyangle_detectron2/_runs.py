@@ -13,7 +13,9 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 
-CONFIG, FINAL_WEIGHTS = "config.yaml", "model_final.pth"
+from anyangle_detectron2._data.coco import names_annotations
+
+CONFIG, FINAL_WEIGHTS, ROUTED_WEIGHTS = "config.yaml", "model_final.pth", "model_routed.pth"
 
 
 def latest_checkpoint(folder: str) -> str:
@@ -97,7 +99,7 @@ class RunPaths:
     def _with(self, folder: str, weights: str, initial_weights: str, move: Callable[[str], str]) -> Self:
         def moved(dataset: str) -> str:
             parts = [move(part) for part in dataset.split("::")]
-            return "::".join(parts) if PathManager.isfile(parts[0]) else dataset  # Else it is a registered name.
+            return "::".join(parts) if names_annotations(parts[0]) else dataset  # Else it is a registered name.
 
         return type(self)(folder, weights, initial_weights, [*map(moved, self.train)], [*map(moved, self.test)])
 

@@ -18,7 +18,7 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.file_io import PathManager
 
 from anyangle import calibrate
-from anyangle.extend import has_router, summarise_router
+from anyangle.extend import HoldsRouter, has_router, summarise_router
 from anyangle_detectron2._checkpoints import load_for_evaluation, open_run
 from anyangle_detectron2._config import add_anyangle_config, config_file, without_download
 from anyangle_detectron2._data.coco import register_dataset
@@ -27,8 +27,7 @@ from anyangle_detectron2._data.images import check_images
 from anyangle_detectron2._engine import Trainer, build_mapper
 from anyangle_detectron2._lazy import run_lazy_config
 from anyangle_detectron2._lazy_runs import is_lazy
-from anyangle_detectron2._runs import CONFIG, is_saved_config, latest_checkpoint
-from anyangle_detectron2._wrapper.detector import RoutesDetector
+from anyangle_detectron2._runs import CONFIG, ROUTED_WEIGHTS, is_saved_config, latest_checkpoint
 
 _CALIBRATION_IMAGES = 400
 _EXAMPLES = """
@@ -46,8 +45,8 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         parser.add_argument(
             f"--{split}",
             action="append",
-            metavar="JSON[::FOLDER]",
-            help=f"COCO annotations to {split} on, and the folder of their images if it is another; may be repeated",
+            metavar="PATH[::FOLDER]",
+            help=f"COCO, VOC or YOLO annotations to {split} on, and any other folder of images; may be repeated",
         )
     parser.add_argument(
         "--calibrate",
@@ -93,7 +92,7 @@ def run(args: argparse.Namespace) -> Any:
 
 
 def _prepare_router(cfg: CfgNode, model: Any, dataset: str | None) -> None:
-    if not isinstance(model, RoutesDetector):
+    if not isinstance(model, HoldsRouter):
         if dataset:
             raise ValueError("--calibrate needs MODEL.ANYANGLE.WRAPPER.ENABLED True and ROUTE_BY router.")
         return
@@ -104,7 +103,7 @@ def _prepare_router(cfg: CfgNode, model: Any, dataset: str | None) -> None:
         mapper = build_mapper(cfg, is_train=False)
         calibrate(model, ([mapper(record)] for record in shown))
         if comm.is_main_process():
-            with PathManager.open(f"{cfg.OUTPUT_DIR}/model_routed.pth", "wb") as file:
+            with PathManager.open(f"{cfg.OUTPUT_DIR}/{ROUTED_WEIGHTS}", "wb") as file:
                 torch.save({"model": model.state_dict()}, file)
     elif not has_router(model):
         raise ValueError("The weights hold no router. Pass --calibrate with a data set of upright images.")

@@ -4,6 +4,7 @@ from anyangle._audit.measure import audit
 from anyangle._audit.result import Audit
 from anyangle._conv.functional import frpc_conv2d
 from anyangle._conv.layer import FRPCConv2d
+from anyangle._detect.wrap import wrap_detector
 from anyangle._dropout.layer import SplitDropout
 from anyangle._engine.layer import FeatureEnsemble
 from anyangle._recipes import FME, FRPC, RPC, Recipe, Route, SDropout
@@ -11,7 +12,9 @@ from anyangle._surgery.calibrate import calibrate
 from anyangle._surgery.convert import convert_model, from_pretrained, restore_model, revert_model
 from anyangle._surgery.describe import describe
 from anyangle._surgery.orientation import orientation
+from anyangle._surgery.outputs import view_outputs
 from anyangle._surgery.record import recorded_recipes
+from anyangle._tiling.tiled import tiled
 from anyangle._values.directions import Directions
 from anyangle._views.sets import register_view
 
@@ -38,4 +41,7 @@ __all__ = [
     "register_view",
     "restore_model",
     "revert_model",
+    "tiled",
+    "view_outputs",
+    "wrap_detector",
 ]

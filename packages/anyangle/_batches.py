@@ -16,7 +16,6 @@ def checked_batches(batches: Iterable[Any], model: nn.Module, signature: Signatu
     if isinstance(batches, Tensor):
         check_images(batches)
         batches = batches.split(32)
-    like = next(model.parameters())
     for number, batch in enumerate(batches):
         given, labels = [*batch, None][:2] if isinstance(batch, tuple | list) and batch else (batch, None)
         if isinstance(given, Mapping):
@@ -32,7 +31,8 @@ def checked_batches(batches: Iterable[Any], model: nn.Module, signature: Signatu
         if not inputs.images.isfinite().all():
             raise ValueError(f"Batch {number} holds NaN or infinite values.")
         if inputs.count:
-            yield (
-                inputs.with_tensors(lambda each: each.to(like) if each.is_floating_point() else each.to(like.device)),
-                labels,
-            )
+            yield _placed(inputs, next(model.parameters(), inputs.images)), labels
+
+
+def _placed(inputs: Inputs, like: Tensor) -> Inputs:
+    return inputs.with_tensors(lambda each: each.to(like) if each.is_floating_point() else each.to(like.device))

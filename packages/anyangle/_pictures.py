@@ -12,11 +12,15 @@ _TO_UPRIGHT = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 def upright(image: Any) -> Any:
     """By its EXIF tag. Pillow's `exif_transpose` also writes the other tags back, and fails on a mistyped one."""
     image.load()  # This turns a TIFF, and drops its tag.
+    return image if (turn := stored_turn(image)) is None else image.transpose(turn)
+
+
+def stored_turn(image: Any) -> int | None:
+    """The argument of `transpose` that its EXIF tag asks for."""
     try:
-        turn = _TO_UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+        return _TO_UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
     except (IndexError, SyntaxError) as error:
         raise ValueError("its EXIF data is damaged, so its orientation is unknown. Save it again") from error
-    return image if turn is None else image.transpose(turn)
 
 
 def in_8_bits(stored: Any) -> Any:

@@ -37,6 +37,15 @@ def explained(problem: str) -> Iterator[None]:
         raise CommandError(f"{problem}: {_cause(error)}") from error
 
 
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the import of a library that only this extra installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise CommandError(f'{error}. This needs the {extra} extra: pip install ".[{extra}]"') from error
+
+
 def failed_allocation(error: BaseException | None) -> BaseException | None:
     """The error of a failed allocation, if this is one or came from one."""
     if error is None or isinstance(error, MemoryError):

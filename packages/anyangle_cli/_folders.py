@@ -4,11 +4,13 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from anyangle_cli._errors import CommandError
 from anyangle_cli._images import SUFFIXES
+from anyangle_cli._reading.rasters import slice_names
+from anyangle_cli._reading.scenes import Stack
 
 # What systems and tools leave in folders. It never is the user's data, so nothing is said of it.
 _CLUTTER = {
@@ -27,9 +29,13 @@ class Folder:
     """Relative to the root, with forward slashes, in sorted order."""
     passed_over: Sequence[str] = ()
     """Sentences for the user, on whatever else the folder holds."""
+    table: Mapping[str, str] | None = None
+    """Each file's class, if folders do not give it."""
 
     def class_of(self, file: str) -> str | None:
         """The folder at the top that holds it. macOS stores accents apart from their letters."""
+        if self.table is not None:
+            return self.table.get(file)
         top, slash, _ = file.partition("/")
         return unicodedata.normalize("NFC", top) if slash else None
 
@@ -40,7 +46,7 @@ class Folder:
             raise CommandError(f"{self.root / found[None]} lies beside the class folders. Move it into one, or away.")
         classes = sorted(name for name in found if name is not None)
         lowered = {name.lower() for name in classes}
-        if lowered & {"train", "training"} and lowered <= {"train", "training", *_SPLITS}:
+        if self.table is None and lowered & {"train", "training"} and lowered <= {"train", "training", *_SPLITS}:
             raise CommandError(f"{self.root} holds splits, not classes. Name one, such as {self.root / classes[-1]}.")
         return classes
 
@@ -52,10 +58,11 @@ class Folder:
         total = len(self.files)
         if count is None or count >= total:
             return self
-        return Folder(self.root, [self.files[place * total // count] for place in range(count)])
+        files = sorted(self.files, key=lambda file: self.class_of(file) or "") if self.table else self.files
+        return replace(self, files=[files[place * total // count] for place in range(count)])
 
 
-def scan(root: Path) -> Folder:
+def scan(root: Path, stack: Stack | None = None) -> Folder:
     if not root.is_dir():
         raise CommandError(f"{root} is not a folder.")
     found: defaultdict[str, list[str]] = defaultdict(list)
@@ -71,11 +78,21 @@ def scan(root: Path) -> Folder:
             if name[0] != "." and name not in filled
         ),
         *(f"Passed over {root / path}: it is a link that leads nowhere." for path in found.pop(_BROKEN_LINK, [])),
-        *(_counted(kind, paths, root) for kind, paths in found.items()),
+        *(counted(kind, paths, root) for kind, paths in found.items()),
     ]
     if not files:
         raise CommandError(" ".join([f"{root} holds no images.", *passed_over]))
-    return Folder(root, files, passed_over)
+    return Folder(root, _with_slices(root, files, stack), passed_over)
+
+
+def scan_file_or_folder(path: Path, stack: Stack | None) -> Folder:
+    if not path.exists():
+        raise CommandError(f"{path} does not exist.")
+    return scan(path, stack) if path.is_dir() else Folder(path.parent, _with_slices(path.parent, [path.name], stack))
+
+
+def _with_slices(root: Path, files: list[str], stack: Stack | None) -> list[str]:
+    return [name for file in files for name in slice_names(root, file)] if stack == "slices" else files
 
 
 def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[str, str]]:
@@ -108,7 +125,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[s
                 yield f"{suffix or 'extensionless'} file", path
 
 
-def _counted(kind: str, paths: Sequence[str], root: Path) -> str:
+def counted(kind: str, paths: Sequence[str], root: Path) -> str:
     if len(paths) == 1:
         return f"Passed over 1 {kind}, {root / paths[0]}."
     return f"Passed over {len(paths)} {kind}s, such as {root / paths[0]}."

@@ -16,7 +16,7 @@ _NOT_PICTURES = {".bin", ".bufr", ".eps", ".grib", ".h5", ".hdf", ".mpeg", ".mpg
 # Pillow opens MPO with its reader of JPEG, and so lists no reader for it.
 SUFFIXES = {
     suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN or kind == "MPO"
-} - _NOT_PICTURES
+} - _NOT_PICTURES | {".btf", ".geotiff", ".gtiff", ".tf8"}
 
 
 def read_image(path: Path, least_side: int | None = None) -> Image.Image:

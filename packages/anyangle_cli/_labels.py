@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from timm.data import ImageNetInfo, infer_imagenet_subset
-
 from anyangle.extend import listing
 from anyangle_cli._errors import CommandError, explained
 
@@ -17,7 +15,7 @@ type ClassMap = Mapping[str, int | str]
 """From a folder's name to an index or a name among the model's labels."""
 
 
-def _composed(name: object) -> str:
+def composed(name: object) -> str:
     return unicodedata.normalize("NFC", str(name))
 
 
@@ -29,16 +27,11 @@ class Labels:
     descriptions: Mapping[str, str]
 
     @staticmethod
-    def of(model: Any) -> "Labels":
-        if saved := model.pretrained_cfg.get("label_names"):
-            names = saved.items() if isinstance(saved, dict) else enumerate(saved)
-            descriptions = model.pretrained_cfg.get("label_descriptions") or {}
-            return Labels(model.num_classes, {int(index): _composed(name) for index, name in names}, descriptions)
-        if subset := infer_imagenet_subset(model):
-            info = ImageNetInfo(subset)
-            words = {name: info.label_name_to_description(name).partition(",")[0] for name in info.label_names()}
-            return Labels(model.num_classes, dict(enumerate(info.label_names())), words)
-        return Labels(model.num_classes, {}, {})
+    def named(names: Sequence[str]) -> "Labels":
+        return Labels(len(names), dict(enumerate(names)), {})
+
+    def listed(self) -> list[str | None]:
+        return [self.names.get(index) for index in range(max(self.count, len(self.names)))]
 
     def title(self, index: int) -> str:
         name = self.names.get(index, f"class {index}")
@@ -55,13 +48,13 @@ class Labels:
                 raise CommandError(f"The class map lacks {listing(unknown)}.")
             known = f"its labels are named like {next(iter(by_name))!r}" if by_name else "it saved no label names"
             raise CommandError(
-                f"{model} has no label for the class folder {unknown[0]!r}: {known}. Pass --class-map, or --no-labels."
+                f"{model} has no label for the class {unknown[0]!r}: {known}. Pass --class-map, or --no-labels."
             )
         indices = {}
         for name in classes:
             label = (class_map or {}).get(name, name)
             index = by_name.get(label, -1) if isinstance(label, str) else label
-            if not 0 <= index < self.count:
+            if not 0 <= index < max(2, self.count):
                 raise CommandError(f"The class map sends {name!r} to {label!r}, which is none of {model}'s labels.")
             indices[name] = index
         return indices
@@ -93,6 +86,21 @@ def read_class_map(path: Path) -> ClassMap:
             if blank := [number for number, line in enumerate(lines, 1) if not line.strip()]:
                 raise ValueError(f"line {blank[0]} is blank, which would shift the indices after it.")
             pairs = [(line.strip(), index) for index, line in enumerate(lines)]
-        if repeated := [name for name, count in Counter(_composed(name) for name, _ in pairs).items() if count > 1]:
+        if repeated := [name for name, count in Counter(composed(name) for name, _ in pairs).items() if count > 1]:
             raise ValueError(f"it names {repeated[0]!r} twice.")
-    return {_composed(name): _composed(label) if isinstance(label, str) else label for name, label in pairs}
+    return {composed(name): composed(label) if isinstance(label, str) else label for name, label in pairs}
+
+
+def read_class_names(path: Path) -> list[str]:
+    """A name on each line, or JSON: a list, or an object from names to indices or from indices to names."""
+    with explained(f"Cannot read the classes {path}"):
+        if path.suffix.lower() != ".json":
+            return list(read_class_map(path))
+        saved = json.loads(path.read_bytes())
+        pairs = list(enumerate(saved) if isinstance(saved, list) else saved.items())
+        if isinstance(saved, dict) and all(type(value) is int for value in saved.values()):
+            pairs = [(index, name) for name, index in pairs]
+        names = {int(index): composed(name) for index, name in pairs}
+        if sorted(names) != list(range(len(pairs))):
+            raise ValueError(f"its indices must run from 0 to {len(pairs) - 1}, each once.")
+        return [names[index] for index in range(len(pairs))]

@@ -54,9 +54,7 @@ class Output:
         return Output(path.parent, (path.name,), overwrite, renews=renews, is_named=is_named)
 
     def check(self) -> None:
-        nearest = next(above for above in (self.folder, *self.folder.absolute().parents) if os.path.lexists(above))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise CommandError(f"Cannot write in {self.folder}: {nearest} is no folder that can be written to.")
+        check_writable(self.folder)
         Swap(self.folder, self.names).clear()
         self._earlier()
 
@@ -101,6 +99,12 @@ class Output:
             audited = (entry["model"] for entry in json.loads((self.folder / AUDIT).read_bytes())["models"])
             names += [REPORT, AUDIT] if any(_may_name(name, self.folder) for name in audited) else []
         return [name for name in names if is_ours(self.folder / name)]
+
+
+def check_writable(folder: Path) -> None:
+    nearest = next(above for above in (folder, *folder.absolute().parents) if os.path.lexists(above))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise CommandError(f"Cannot write in {folder}: {nearest} is no folder that can be written to.")
 
 
 def _may_name(model: str, folder: Path) -> bool:

@@ -14,7 +14,9 @@ from anyangle_cli._errors import failed_allocation
 
 CONFIG, WEIGHTS, EXPORT = "config.json", "model.safetensors", "model.onnx"
 CHECKPOINT, HISTORY, CURVES = "checkpoint.pt", "history.json", "curves.png"
-REPORT, AUDIT = "report.html", "audit.json"
+REPORT, AUDIT, PREDICTION = "report.html", "audit.json", "predict.json"
+OUR_KEY = "_anyangle"
+"""In a model's config. Every host passes over it."""
 
 CURVES_SIZE = (900, 340)
 _DEMO_WIDTH, _DEMO_ROW, _DEMO_MARGINS = 1000, 245, 75
@@ -36,8 +38,10 @@ def is_ours(path: Path) -> bool:
 
 def _is_config(path: Path) -> bool:
     """With pickled weights beside it, it belongs to a model that we did not save and would not remove."""
-    is_timms = {"architecture", "pretrained_cfg"} <= json.loads(path.read_bytes()).keys()
-    return is_timms and not path.with_name("pytorch_model.bin").exists()
+    keys = json.loads(path.read_bytes()).keys()
+    return (OUR_KEY in keys or {"architecture", "pretrained_cfg"} <= keys) and not path.with_name(
+        "pytorch_model.bin"
+    ).exists()
 
 
 def _is_checkpoint(path: Path) -> bool:
@@ -82,5 +86,6 @@ _BY_NAME: dict[str, Callable[[Path], bool]] = {
     CURVES: lambda path: _figure_size(path) == CURVES_SIZE,
     AUDIT: _is_audit,
     REPORT: _is_report,
+    PREDICTION: lambda path: {"run", "is_complete", "outputs", "files"} <= json.loads(path.read_bytes()).keys(),
 }
 _BY_SUFFIX: dict[str, Callable[[Path], bool]] = {".onnx": _is_export, ".png": _is_demo}

@@ -178,7 +178,8 @@ IMAGES = torch.zeros(2, 2, 6, 6)
         (network(), [(IMAGES, [0, 4])], {}, "label 4 is none"),
         (network(), [(IMAGES, torch.eye(2, 4))], {}, "one class index"),
         (network(), [(IMAGES, [0, 1]), IMAGES], {}, "Some batches"),
-        (network()[:2], [IMAGES], {}, "needs logits"),
+        (nn.Sequential(network()[0], nn.Flatten(2)), [IMAGES], {}, "needs logits"),
+        (network(), [IMAGES], {"tilts": 0}, "from 1 up"),
         (Rule(lambda x: x.sum((1, 2, 3)) / 0), [IMAGES], {}, "NaN"),
     ],
 )

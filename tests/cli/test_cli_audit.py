@@ -20,7 +20,7 @@ from anyangle_cli._examples import FileExamples
 from anyangle_cli._folders import scan
 from anyangle_cli._images import read_image
 from anyangle_cli._labels import read_class_map
-from anyangle_cli._models import data_config
+from anyangle_cli._models.timm import data_config
 from cli_support import COLOURS, colour_folder, refuses, reopened, run, saved_model, succeeds
 
 
@@ -205,7 +205,7 @@ def test_large_and_thin_photos_are_read_small(tmp_path):
     Image.new("L", (2, 60_000), 7).save("thin.png")
     config = {"input_size": (3, 64, 64), "mean": (0, 0, 0), "std": (1, 1, 1)}
     examples = FileExamples.of(tmp_path, ["large.jpg", "thin.png"], None, config)
-    assert [examples.photo(index).size for index in (0, 1)] == [(300, 200), (2, 40)]
+    assert [examples.picture(index).size for index in (0, 1)] == [(300, 200), (2, 40)]
     large, thin = examples.load([0, 1])[0]
     assert (large - examples.preprocess(read_image(tmp_path / "large.jpg"))).abs().mean() < 0.005
     assert torch.allclose(thin, torch.tensor(7 / 255))
@@ -227,7 +227,7 @@ def test_sixteen_bits_in_colour(tmp_path):
         ("broken --data data", "Cannot open the model broken"),
         ("pickled --data data", "Cannot open the model pickled"),
         ("zfnet --data data", "No pretrained weights"),
-        ("resnet18 --data data", "no label for the class folder 'blue'"),
+        ("resnet18 --data data", "no label for the class 'blue'"),
         ("resnet18 --data data --class-map map.json", "lacks 'green'"),
         ("model --data cut --class-map nowhere.txt", "Cannot read the class map"),
         ("model --data nowhere", "not a folder"),

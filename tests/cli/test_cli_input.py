@@ -10,7 +10,7 @@ import torch
 from accelerate.state import AcceleratorState
 from PIL import Image, ImageOps
 
-from anyangle_cli import _convert, _images, _train
+from anyangle_cli import _convert, _images, _recipes, _train
 from anyangle_cli._audit import command
 from anyangle_cli._errors import CommandError
 from anyangle_cli._folders import scan
@@ -155,7 +155,7 @@ def raising(error):
     ("allocate", "arguments", "owner", "name"),
     [
         (lambda: torch.empty(2**60), "train", loop, "create_optimizer_v2"),
-        (lambda: torch.empty(2**60), "convert --recipe FRPC", _convert, "calibrate"),
+        (lambda: torch.empty(2**60), "convert --recipe FRPC", _recipes, "calibrate"),
         (lambda: np.empty(2**58), "audit --angles 4 --most 1", command, "render_report"),
         (lambda: bytearray(2**60), "audit", _images, "in_8_bits"),
         (raising(torch.OutOfMemoryError("CUDA out of memory.")), "train", _train, "check_runs"),

@@ -23,6 +23,7 @@ from torch.distributed.elastic.utils.distributed import get_free_port
 from anyangle import FME, FRPC, SDropout, recorded_recipes
 from anyangle_cli import _train
 from anyangle_cli._folders import Folder
+from anyangle_cli._models.base import Model
 from anyangle_cli._training import checkpoint
 from anyangle_cli._training.augment import turned_at_random, warped
 from anyangle_cli._training.batches import Share, TrainingBatches
@@ -124,7 +125,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, 
     Path("data/red/new.png").unlink()
     killed(monkeypatch, _train, "save_curves", 1, *arguments)
     killed(monkeypatch, Trainer, "_step", 3, *arguments, "--workers", 1)
-    killed(monkeypatch, _train, "save_model", 1, *arguments)
+    killed(monkeypatch, Model, "save", 1, *arguments)
     assert "Resuming at step 6 of 6" in succeeds(*arguments)
     assert same_weights(tmp_path / "broken", tmp_path / "unbroken")
     assert scores("broken") == pytest.approx(scores("unbroken"))

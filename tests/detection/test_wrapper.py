@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from anyangle_detectron2._wrapper.instances import Limits, merge_instances
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import DefaultPredictor
 from detectron2.modeling import build_model
@@ -19,7 +20,6 @@ from torch.testing import assert_close
 
 from anyangle import Route, calibrate, orientation
 from anyangle_detectron2 import unwrap_detector, wrap_detector
-from anyangle_detectron2._wrapper.instances import Limits, merge_instances
 from reference import turn
 from small import CONFIGS, FME_ON, WRAPPER_ON, config, detector, picture, stock_config, training_batch
 from support import unchanged

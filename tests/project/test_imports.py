@@ -16,11 +16,12 @@ ORDER = [
     {"_structure", "_onednn", "_views"},
     {"_conv", "_dropout"},
     {"_values"},
-    {"_engine", "_hosts", "_copies", "_batches"},
+    {"_engine", "_objects", "_hosts", "_copies", "_batches"},
     {"_recipes", "_rerouting", "_trials"},
     {"_route"},
+    {"_detect"},
     {"_surgery"},
-    {"_audit"},
+    {"_audit", "_tiling"},
     {"__init__", "extend"},
 ]
 

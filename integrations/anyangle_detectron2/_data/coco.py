@@ -1,4 +1,4 @@
-"""COCO-format data sets, named by their path."""
+"""Data sets that are named by their path."""
 
 import atexit
 import functools
@@ -18,8 +18,8 @@ from detectron2.structures import BoxMode
 from detectron2.utils.file_io import PathManager
 
 from anyangle.extend import listing
-from anyangle_detectron2._data.exports import enclose_turned_boxes, grouping_ids, tidy
-from anyangle_detectron2._data.images import find_images, read_image, usual_folders
+from anyangle_annotations import grouping_ids, is_annotations, read_annotations
+from anyangle_detectron2._data.images import read_image
 
 _SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
 _LEFT = re.compile(r"left|Left|LEFT|(?<![A-Za-z])[lL](?![a-z])")
@@ -28,6 +28,7 @@ _LEFT = re.compile(r"left|Left|LEFT|(?<![A-Za-z])[lL](?![a-z])")
 def register_dataset(name: str) -> str:
     """Register `"annotations.json::image_folder"` under that name, and return it. A known name is left alone.
 
+    The annotations may also be a folder of Pascal VOC or YOLO files, or a list in VOC's `ImageSets`.
     Without a folder, the images are looked for beside the annotations, and where labelling tools export them.
     """
     if name not in DatasetCatalog:
@@ -52,14 +53,7 @@ def _kept(listed: list[tuple[str, bool]], classes: Counter[str]) -> list[bool]:
 
 def _register(name: str, classes: Counter[str]) -> None:
     path, _, folder = name.partition("::")
-    folders = [folder] if folder else usual_folders(path)
-    data = _read(path)
-    paths = find_images((image["file_name"] for image in data["images"]), folders)
-    for image in data["images"]:
-        image["file_name"] = paths[image["file_name"]]
-        if not (image["width"] and image["height"]):
-            image["width"], image["height"] = read_image(image["file_name"]).size
-    enclose_turned_boxes(data)
+    data = _read(path, folder)
     groups = grouping_ids(data)
     listed = [(category["name"], category["id"] in groups) for category in data["categories"]]
     categories = data["categories"] = list(itertools.compress(data["categories"], _kept(listed, classes)))
@@ -72,7 +66,7 @@ def _register(name: str, classes: Counter[str]) -> None:
     classes_by_id = {category["id"]: index for index, category in enumerate(categories)}
     fields = {
         "json_file": clean.name,
-        "image_root": folders[0],
+        "image_root": folder or os.path.dirname(path),  # noqa: PTH120
         "evaluator_type": "coco",
         "categories": listed,
         "thing_classes": names,
@@ -85,18 +79,19 @@ def _register(name: str, classes: Counter[str]) -> None:
     DatasetCatalog.register(name, functools.partial(_records, clean.name, classes_by_id))
 
 
-def _read(path: str) -> dict[str, Any]:
-    if not PathManager.isfile(path):
-        raise ValueError(f"The data set {path!r} is neither a registered name nor a file of COCO annotations.")
-    try:
-        with PathManager.open(path, "rb") as file:
-            data = json.load(file)
-        tidy(data)
-    except KeyError as error:
-        raise ValueError(f"{path} is not in COCO format: the field {error} is missing.") from error
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not in COCO format: {error}.") from error
-    return data
+def names_annotations(name: str) -> bool:
+    path = name.partition("::")[0]
+    return PathManager.isfile(path) or is_annotations(path)
+
+
+def _read(path: str, folder: str) -> dict[str, Any]:
+    if not names_annotations(path):
+        raise ValueError(
+            f"The data set {path!r} is neither a registered name nor a file of COCO annotations, nor a folder of "
+            "Pascal VOC or YOLO ones."
+        )
+    local = PathManager.get_local_path(path)
+    return read_annotations(path, folder, lambda image: read_image(image).size[::-1], PathManager.isfile, local)
 
 
 def _records(json_file: str, classes_by_id: dict[Any, int]) -> list[dict[str, Any]]:
@@ -127,7 +122,7 @@ def _keypoint_metadata(categories: list[dict[str, Any]]) -> dict[str, Any]:
 def keypoint_flip_of(datasets: Sequence[str]) -> list[int]:
     """For each keypoint, the one that it becomes in a mirror."""
     for name in datasets:
-        if PathManager.isfile(name.partition("::")[0]):
+        if names_annotations(name):
             register_dataset(name)
         if MetadataCatalog.get(name).get("keypoint_flip_map") is not None:
             return create_keypoint_hflip_indices(name)

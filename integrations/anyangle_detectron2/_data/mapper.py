@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from pycocotools import mask as rle
 
-from anyangle.extend import Pair
+from anyangle.extend import Pair, move_boxes
 from anyangle_detectron2._data.images import read_image
 from anyangle_detectron2._data.outlines import box_as_mask, rotated_box
-from anyangle_detectron2._geometry import move_rotated_boxes
 
 Record = dict[str, Any]
 
@@ -97,7 +96,7 @@ class RotationMapper:
 
 def _rotated_instances(objects: list[Record], transform: Any, size: Pair) -> Instances:
     boxes = torch.tensor([rotated_box(each) for each in objects], dtype=torch.float64)
-    boxes = move_rotated_boxes(
+    boxes = move_boxes(
         lambda points: torch.as_tensor(transform.apply_coords(points.numpy().copy())), boxes.reshape(-1, 5)
     )
     inside = [

@@ -8,8 +8,7 @@ import torch
 from detectron2.data import transforms
 from numpy.typing import NDArray
 
-from anyangle.extend import Pair, View, apply_view, check_choice, inverse, move_points, size_in_view, turned
-from anyangle_detectron2._geometry import move_boxes, move_rotated_boxes
+from anyangle.extend import Pair, View, apply_view, check_choice, inverse, move_boxes, move_points, size_in_view, turned
 
 
 class Turn(transforms.Transform):  # type: ignore[misc]
@@ -48,7 +47,7 @@ class Turn(transforms.Transform):  # type: ignore[misc]
         return move_boxes(self._move, torch.tensor(boxes, dtype=torch.float64).reshape(-1, 4)).numpy()
 
     def apply_rotated_box(self, boxes: NDArray[Any]) -> NDArray[Any]:
-        return move_rotated_boxes(self._move, torch.tensor(boxes, dtype=torch.float64)).numpy()
+        return move_boxes(self._move, torch.tensor(boxes, dtype=torch.float64)).numpy()
 
 
 class RandomTurn(transforms.Augmentation):  # type: ignore[misc]

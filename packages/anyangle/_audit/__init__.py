@@ -1,1 +1,1 @@
-"""Measuring what rotation does to a classifier."""
+"""Measuring what rotation does to a classifier or a segmenter."""

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Curve:
-    """A fraction of the images at each angle."""
+    """A score from 0 to 1 at each angle."""
 
     turned: list[float]
     control: list[float]
@@ -44,9 +44,9 @@ class WorstImage:
     index: int
     """Its place among all the images, in the order in which they came."""
     target: int
-    """Its label, or without one the upright answer."""
+    """Its label, or without one the upright answer. For a mask this is -1, and so are the `answers`."""
     probabilities: list[float]
-    """Of the target, at each angle."""
+    """Of the target, at each angle. For a mask, the image's own score."""
     answers: list[int]
 
     @property
@@ -69,9 +69,9 @@ class Audit:
     """Degrees anticlockwise, from 0."""
     images: int
     accuracy: Curve | None
-    """None without labels."""
+    """By the `measure`. None without labels."""
     agreement: Curve
-    """With the model's own answer for the upright image."""
+    """With the model's own answer for the upright image, or for each of its pixels."""
     largest_change: float
     """Of any logit at a quarter turn."""
     is_invariant: bool
@@ -81,6 +81,10 @@ class Audit:
     worst: list[WorstImage]
     """Those whose target loses the most probability by turning, the worst first."""
     cost: Cost
+    measure: str = "accuracy"
+    """For masks it is `"IoU"`: each class's over all pixels, and then the mean over the classes."""
+    tilts: int | None = None
+    """How many each image got, if not all. Neighbouring angles may then share one value."""
 
     @property
     def score(self) -> Curve:

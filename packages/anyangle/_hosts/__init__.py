@@ -2,7 +2,9 @@
 
 from torch import nn
 
-from anyangle._hosts.base import Host
+from anyangle._grafts import graft, has_graft, ungraft
+from anyangle._hosts.base import WRAPPER_KEY, Host
+from anyangle._hosts.detectors.base import Detectors
 from anyangle._hosts.detectron2 import Detectron2
 from anyangle._hosts.hugging_face import HuggingFace
 from anyangle._hosts.smp import SegmentationModels
@@ -22,6 +24,19 @@ INPUT_LAYOUTS = {name: layout for host in HOSTS for name, layout in host.input_l
 
 def host_of(module: nn.Module) -> Host:
     return next((host for host in HOSTS if host.owns(module)), _USERS)
+
+
+def detectors_of(model: nn.Module) -> Detectors | None:
+    return next(filter(None, (host.detectors(model) for host in HOSTS)), None)
+
+
+def refresh_host_grafts(model: nn.Module) -> None:
+    """Have its host save the model as converted, for as long as it is converted or wrapped."""
+    for mixin in [mixin for host in HOSTS for mixin in host.model_grafts(model)]:
+        if has_graft(model, mixin):
+            ungraft(model, mixin)
+        if getattr(model, "_anyangle_plans", None) or hasattr(model, WRAPPER_KEY):
+            graft(model, mixin, None)
 
 
 def is_hosts_code(python_module: str) -> bool:

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from anyangle._grafts import Graft, host_class
+from anyangle._hosts.detectors.base import Detectors
 from anyangle._structure import Modules, is_a, is_plain_sequential, matches
 from anyangle._tensors import Pair
 from anyangle._views.grids import Lattice
 from anyangle._views.sets import View
 
 HOW_TO_OPEN = "anyangle converted this model. Open it with anyangle.from_pretrained(FOLDER)"
+WRAPPER_KEY = "_anyangle_wrapper"
+"""A wrapped detector's settings: the attribute, and the key in a saved folder's config."""
 
 
 class Place(NamedTuple):
@@ -58,6 +61,10 @@ class Host:
         return matches(host_class(model).__module__, self.packages) and all(
             matches(type(module).__module__, (*self.packages, "torch.nn.*", "anyangle.*")) for module in model.modules()
         )
+
+    def detectors(self, module: nn.Module) -> Detectors | None:
+        """If the module is a whole detector: how it is called."""
+        return None
 
     def detector_advice(self, module: nn.Module) -> str | None:
         """If the module is a whole detector: what works on it in place of `FME` and `Route`."""
@@ -153,4 +160,7 @@ class Host:
 
 
 def backbone_advice(path: str) -> str:
-    return f"Its backbone takes FME, as in convert_model({path}, FME()), and the whole model takes FRPC."
+    return (
+        f"Call wrap_detector(model). Its backbone also takes FME, as in convert_model({path}, FME()), and the whole "
+        "model takes FRPC."
+    )

@@ -6,16 +6,10 @@ from typing import Any
 from torch import nn
 
 from anyangle._hosts.base import WHOLE, Host, Place
-from anyangle._structure import Modules, is_a, is_within
+from anyangle._hosts.detectors.base import Detectors
+from anyangle._hosts.detectors.detectron2 import BACKBONES, Detectron2Detectors, bottom_up_networks
+from anyangle._structure import Modules, is_a
 from anyangle._views.grids import Lattice
-
-_BACKBONES = ("detectron2.modeling.backbone.backbone.Backbone",)
-
-
-def bottom_up_networks(model: nn.Module) -> list[str]:
-    """The names of the Detectron2 backbones in a model that hold no other, as an FPN does."""
-    names = [name for name, module in model.named_modules() if is_a(module, _BACKBONES)]
-    return [name for name in names if not any(other != name and is_within(other, name) for other in names)]
 
 
 class Detectron2(Host):
@@ -24,10 +18,14 @@ class Detectron2(Host):
 
     def is_stock(self, model: nn.Module) -> bool:
         """Whoever wrote a backbone, its interface says what it gives."""
-        return is_a(model, _BACKBONES)
+        return is_a(model, BACKBONES)
+
+    def detectors(self, module: nn.Module) -> Detectors | None:
+        holds_backbone = any(is_a(child, BACKBONES) for child in module.children())
+        return Detectron2Detectors() if holds_backbone and not is_a(module, BACKBONES) else None
 
     def detector_advice(self, module: nn.Module) -> str | None:
-        if is_a(module, _BACKBONES) or not any(is_a(child, _BACKBONES) for child in module.children()):
+        if self.detectors(module) is None:
             return None
         return (
             f"FME goes around its bottom-up network, {bottom_up_networks(module)[0]!r}, through "
@@ -38,14 +36,14 @@ class Detectron2(Host):
         return bottom_up_networks(model) or None
 
     def gives_features(self, model: nn.Module) -> bool:
-        return is_a(model, _BACKBONES)
+        return is_a(model, BACKBONES)
 
     def align(self, model: nn.Module) -> str:
-        return "host" if is_a(model, _BACKBONES) else "none"
+        return "host" if is_a(model, BACKBONES) else "none"
 
     def lattice(self, model: Any, version: int) -> Lattice | None:
         """Odd kernels lie alike from both ends at sizes stride·k + 1. Networks of patches ask for multiples."""
-        if not is_a(model, _BACKBONES):
+        if not is_a(model, BACKBONES):
             return None
         stride = max(shape.stride for shape in model.output_shape().values())
         multiple = getattr(model, "size_divisibility", 0)  # Swin's raises AttributeError.
@@ -55,7 +53,7 @@ class Detectron2(Host):
         return Lattice(multiple, 0, multiple if version > 1 else 1) if multiple > 1 else Lattice(stride, 1)
 
     def end(self, modules: Modules) -> Place | None:
-        return WHOLE if is_a(modules[""], _BACKBONES) else None
+        return WHOLE if is_a(modules[""], BACKBONES) else None
 
     def known_place(self, modules: Modules, suggested: Place | None) -> Place | None:
         return WHOLE

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from anyangle._checks import listing
 from anyangle._grafts import Graft
-from anyangle._hosts.base import HOW_TO_OPEN, WHOLE, Host, Place, backbone_advice
+from anyangle._hosts.base import HOW_TO_OPEN, WHOLE, WRAPPER_KEY, Host, Place, backbone_advice
+from anyangle._hosts.detectors.base import Detectors
+from anyangle._hosts.detectors.hugging_face import HuggingFaceDetectors
 from anyangle._structure import Modules, is_a, matches, outermost
 from anyangle._tensors import Pair, pair
 
@@ -43,16 +45,17 @@ class SavesConverted(Graft):
         # The record names layers as the model does, so the keys have to as well.
         super().save_pretrained(save_directory, *args, **kwargs | {"save_original_format": False})  # type: ignore[misc]
         if self.should_save_on_this_rank(args[0] if args else kwargs.get("is_main_process", True)):  # type: ignore[operator]
-            _mark(Path(save_directory))
+            _mark(Path(save_directory), self)
 
     def _upload_modified_files(self, working_dir: str | Path, *args: Any, **kwargs: Any) -> Any:
-        _mark(Path(working_dir))
+        _mark(Path(working_dir), self)
         return super()._upload_modified_files(working_dir, *args, **kwargs)  # type: ignore[misc]
 
 
-def _mark(folder: Path) -> None:
+def _mark(folder: Path, model: nn.Module) -> None:
     if (path := folder / "config.json").is_file():
         config = json.loads(path.read_text(encoding="utf-8")) | {_WEIGHTS_FILE: HOW_TO_OPEN}
+        config |= {WRAPPER_KEY: wrapper.to_dict()} if (wrapper := getattr(model, WRAPPER_KEY, None)) else {}
         path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
@@ -61,8 +64,11 @@ class HuggingFace(Host):
     packages = ("transformers.*",)
     input_layouts = {"pixel_mask": "padding"}  # noqa: RUF012
 
+    def detectors(self, module: nn.Module) -> Detectors | None:
+        return HuggingFaceDetectors() if self.owns(module) and is_a(module, _DETECTORS) else None
+
     def detector_advice(self, module: nn.Module) -> str | None:
-        if not (self.owns(module) and is_a(module, _DETECTORS)):
+        if self.detectors(module) is None:
             return None
         return backbone_advice(".".join(["model", *(self.backbones(module) or ["backbone"])[:1]]))
 
@@ -135,7 +141,7 @@ class HuggingFace(Host):
         saved = {k: v for name in {*shards} or ["model.safetensors"] for k, v in load_file(folder / name).items()}
         ours = {key: saved.pop(key) for key in list(saved) if ".anyangle_" in f".{key}"}
         plain_config = kind.config_class.from_dict(
-            {key: value for key, value in config.items() if key != _WEIGHTS_FILE}
+            {key: value for key, value in config.items() if key != _WEIGHTS_FILE and not key.startswith("_anyangle")}
         )
         model, report = kind.from_pretrained(None, config=plain_config, state_dict=saved, output_loading_info=True)
         if misfits := sorted({*report["missing_keys"], *report["unexpected_keys"]}):

@@ -6,6 +6,8 @@ from torch import nn
 
 from anyangle._grafts import host_class
 from anyangle._hosts.base import WHOLE, Host, Place, backbone_advice
+from anyangle._hosts.detectors.base import Detectors
+from anyangle._hosts.detectors.torchvision import TorchvisionDetectors
 from anyangle._structure import Modules, holds, is_a, matches
 from anyangle._tensors import Pair, pair
 
@@ -18,6 +20,9 @@ _SHUFFLENET = ("torchvision.models.shufflenetv2.ShuffleNetV2",)
 class Torchvision(Host):
     classes = ("torchvision.models.*",)
     packages = ("torchvision.*",)
+
+    def detectors(self, module: nn.Module) -> Detectors | None:
+        return TorchvisionDetectors() if is_a(module, _DETECTORS) else None
 
     def detector_advice(self, module: nn.Module) -> str | None:
         return backbone_advice("model.backbone") if is_a(module, _DETECTORS) else None

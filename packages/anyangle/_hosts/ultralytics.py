@@ -16,7 +16,10 @@ class Ultralytics(Host):
     def detector_advice(self, module: nn.Module) -> str | None:
         if not is_a(module, _DETECTION_HEADS):
             return None
-        return "FRPC works on its backbone, and so do ensembles around single stages, with FME(layers=...)."
+        return (
+            "Give wrap_detector a function that calls it. FRPC works on its backbone, and so do ensembles around "
+            "single stages, with FME(layers=...)."
+        )
 
     def backbones(self, model: Any) -> list[str] | None:
         """One Sequential holds the layers of the backbone, and then those of the head."""

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from anyangle._grafts import ENTRIES
 from anyangle._hosts import CHECKPOINTING_FLAGS
-from anyangle._structure import HOOKS, is_container, is_in_head, qualified
+from anyangle._structure import HOOKS, is_container, is_in_head, is_within, qualified
 
 
 class Step(NamedTuple):
@@ -57,6 +57,19 @@ def call_plain(model: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> A
     output = getattr(twin, method)(*args, **kwargs)
     _keep_attributes(model, twin, before)
     return output
+
+
+def without_entries(module: nn.Module, names: Collection[str], name: str = "") -> nn.Module:
+    """A stand-in in which these modules, and the module itself, run their host's own methods."""
+    children = {
+        key: without_entries(child, names, qualified(name, key))
+        if child is not None and any(is_within(each, qualified(name, key)) for each in names)
+        else child
+        for key, child in module._modules.items()
+    }
+    twin = _copy(module, {"_modules": children} | ({ENTRIES: {}} if name in ("", *names) else {}))
+    vars(twin).update(_relisted(module, children))  # type: ignore[arg-type]
+    return twin
 
 
 def _keep_attributes(module: nn.Module, twin: nn.Module, before: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from anyangle._copies import plain_copy
 from anyangle._engine.choosing import TIE
 from anyangle._operations import count_operations
 from anyangle._recipes import Route
@@ -31,14 +32,16 @@ _BATCHES_FOR_SCALE = 8
 
 
 @torch.no_grad()
-def fit_router(network: nn.Module, batches: Iterable[Inputs], recipe: Route) -> Router:
-    """`network` is a copy for the router to keep. `batches` must not be empty."""
+def fit_router(network: nn.Module, batches: Iterable[Inputs], recipe: Route, whole: int | None = None) -> Router:
+    """`batches` must not be empty. `whole` counts the plain model's operations, if `network` is only a part of it."""
     views_name, cost, batches = str(recipe.views), recipe.cost or 0, iter(batches)
     views, generator = parse_views(views_name), torch.Generator().manual_seed(0)
     # Enough to see how the images are scaled.
     first = list(itertools.islice(batches, _BATCHES_FOR_SCALE))
     image, batches = in_float32(first[0].rows(slice(1))), itertools.chain(first, batches)
-    whole = count_operations(image.with_tensors(torch.clone).call, network)
+    if whole is None or recipe.router is None:
+        network = plain_copy(network)
+        whole = count_operations(image.with_tensors(torch.clone).call, network)
     if recipe.router is not None:
         network = Borrowed.fitted_to(recipe.router, [batch.images for batch in first])
         image, batches = Inputs([image.images], {}), (Inputs([batch.images], {}) for batch in batches)

@@ -39,6 +39,10 @@ class HoldsRouter(Graft):
         """The model's own inputs, as that part takes them."""
         return batches
 
+    def operations_on(self, batch: Any) -> int | None:
+        """For one image of the model's own batch, if the router's cost counts against more than that part."""
+        return None
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if tensors := router_tensors(state_dict, prefix):
             set_router(self, load_router(self.routed_network(), self._anyangle_route, tensors))

@@ -14,7 +14,6 @@ from torch import nn
 from anyangle._batches import checked_batches
 from anyangle._checks import listing
 from anyangle._conv.layer import PoolsFilters
-from anyangle._copies import plain_copy
 from anyangle._engine.agreement import all_class_scores, tuned_threshold
 from anyangle._engine.content import content_scores
 from anyangle._recipes import Route
@@ -51,6 +50,10 @@ def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
         raise ValueError(f"{listing(holders | agreeing)} each have a router. Calibrate them one by one.")
     holder = next(iter(holders.values()), None)
     network = next(iter(agreeing.values()), model) if holder is None else holder.routed_network()
+    sample: list[Any] = []
+    if holder is not None and not isinstance(batches, torch.Tensor):
+        sample = list(itertools.islice(batches := iter(batches), 1))
+        batches = itertools.chain(sample, batches)
     checked = checked_batches(
         batches if holder is None else holder.routed_images(batches), network, forward_signature(network)
     )
@@ -66,7 +69,12 @@ def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
             if pooled:
                 shown, images = itertools.tee(shown)
             undo.callback(set_router, holder, holder._anyangle_router)
-            set_router(holder, fit.fit_router(plain_copy(network), shown, holder._anyangle_route))
+            set_router(
+                holder,
+                fit.fit_router(
+                    network, shown, holder._anyangle_route, holder.operations_on(sample[0] if sample else batches)
+                ),
+            )
             _report(holder)
         if agreeing:  # It goes last, since it depends on the norms.
             images = iter(kept := list(_at_most(fit.MOST_IMAGES, images)))

@@ -10,8 +10,11 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from anyangle._checks import listing
-from anyangle._grafts import ENTRIES, graft, has_graft, ungraft
-from anyangle._hosts import HOSTS
+from anyangle._detect.settings import Settings
+from anyangle._detect.wrap import unwrap, wrap_as
+from anyangle._grafts import ENTRIES, graft, ungraft
+from anyangle._hosts import HOSTS, refresh_host_grafts
+from anyangle._hosts.base import WRAPPER_KEY
 from anyangle._recipes import FME, FRPC, Recipe, Route, SDropout, kind_of
 from anyangle._structure import Modules
 from anyangle._surgery.confirm import confirm_at_once
@@ -80,19 +83,17 @@ def _apply_and_record(modules: Modules, plans: Plans) -> None:
     if views_plan(plans) is not views_plan(model._anyangle_plans):
         model._anyangle_is_settled = False
     model._install(plans)
-    for mixin in [mixin for host in HOSTS for mixin in host.model_grafts(model)]:
-        if has_graft(model, mixin):
-            ungraft(model, mixin)
-        if plans:
-            graft(model, mixin, None)
+    refresh_host_grafts(model)
     if not plans:
         ungraft(model, Converted)
 
 
 def revert_model[Model: nn.Module](model: Model) -> Model:
-    """Undo `convert_model` in place. Weights stay as they are, and a plain model is left alone."""
+    """Undo `convert_model` and `wrap_detector` in place. Weights stay as they are, and a plain model is left alone."""
     for converted in converted_within(model).values():
         _apply_and_record({"": converted}, {})
+    for module in model.modules():
+        unwrap(module)
     return model
 
 
@@ -120,6 +121,8 @@ def from_pretrained(folder: str | os.PathLike[str]) -> nn.Module:
             for prefix in [key.removesuffix(RECORD_KEY) for key in state if key.endswith(RECORD_KEY)]:
                 part = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
                 restore_model(model.get_submodule(prefix.removesuffix(".")), part)
+            if WRAPPER_KEY in config:
+                wrap_as(model, Settings.from_dict(config[WRAPPER_KEY]))
             model.load_state_dict(state)
             return model.eval()
     raise ValueError(

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from anyangle._detect.running import RunsViews
 from anyangle._grafts import has_graft
-from anyangle._recipes import FME, Route
 from anyangle._route.holder import HoldsRouter, summarise_router
 from anyangle._surgery.confirm import examine, form_for
 from anyangle._surgery.converted import Converted, converted_within
@@ -15,6 +15,8 @@ from anyangle._surgery.plan import views_plan
 from anyangle._surgery.resolve import is_known
 from anyangle._trials.twin import Unrunnable
 from anyangle._views.sets import exact_turn, parse_views
+
+_NO_PROMISE = "Not invariant: no turn or mirror of the image gives this same set of views."
 
 
 def describe(model: nn.Module, example: Any = None) -> str:
@@ -36,7 +38,23 @@ def describe(model: nn.Module, example: Any = None) -> str:
         title = f"{type(converted).__name__} at {name!r}" if name else type(converted).__name__
         table = [f"  {recipe:<{widths[0]}}  {where:<{widths[1]}}  {what}" for recipe, where, what in rows]
         sections.append("\n".join([title, *table, *_findings(converted, example)]))
+    sections += [_wrapper(name, module) for name, module in model.named_modules() if isinstance(module, RunsViews)]
     return "\n\n".join(sections) or f"{type(model).__name__}: not converted."
+
+
+def _wrapper(name: str, model: RunsViews) -> str:
+    settings = model._anyangle_wrapper
+    count = f"{len(parse_views(settings.views))} views ({settings.views})"
+    lines = [
+        f"{type(model).__name__} at {name!r}" if name else type(model).__name__,
+        f"  wrapper  {f'the best of {count} by {settings.by}' if settings.by else count}, "
+        f"objects merged by {settings.reduce} above IoU {settings.iou_threshold}",
+    ]
+    lines += [f"  router   {summarise_router(model)}"] if isinstance(model, HoldsRouter) else []
+    if "forward" in vars(model) and getattr(model.forward, "__wrapped__", None) is None:
+        return "\n".join([*lines, "Not invariant: its forward was replaced on the instance."])
+    promise = _promise(settings.views)
+    return "\n".join([*lines, f"Its objects turn with the image: {promise}." if promise else _NO_PROMISE])
 
 
 def _findings(model: Converted, example: Any) -> list[str]:
@@ -44,8 +62,8 @@ def _findings(model: Converted, example: Any) -> list[str]:
     if plan is None:
         return ["Not invariant: these recipes pay only through training."]
     recipe, cover, flaw = plan.recipe, plan.cover, None
-    if (promise := _promise(recipe, cover)) is None:
-        return ["Not invariant: no turn or mirror of the image gives this same set of views."]
+    if (promise := _promise(str(recipe.views), cover)) is None:
+        return [_NO_PROMISE]
     modules = dict(model.named_modules())
     for name, part, _ in plan.edits:
         if name not in modules or not has_graft(modules[name], part):
@@ -66,12 +84,12 @@ def _findings(model: Converted, example: Any) -> list[str]:
     return [*lines, f"Not invariant: {flaw[0].lower()}{flaw[1:]}." if flaw else f"Invariant: {promise}."]
 
 
-def _promise(recipe: FME | Route, cover: Cover) -> str | None:
-    views = parse_views(str(recipe.views))
+def _promise(name: str, cover: Cover | None = None) -> str | None:
+    views = parse_views(name)
     turns = {1: "quarter turns", 2: "half turns", 4: ""}[exact_turn(views)]
     mirrors = "mirrors" if any(view.mirror for view in views) else ""
-    stride = cover.lattice and f"stride·k + {cover.lattice.remainder}".removesuffix(" + 0")
-    sizes = f" at sizes {stride or 'stride·k + 1'}" if cover.align == "host" else ""
+    stride = cover and cover.lattice and f"stride·k + {cover.lattice.remainder}".removesuffix(" + 0")
+    sizes = f" at sizes {stride or 'stride·k + 1'}" if cover and cover.align == "host" else ""
     return (
         f"exact under {' and '.join(filter(None, (turns, mirrors)))}{sizes}, in eval mode" if turns or mirrors else None
     )

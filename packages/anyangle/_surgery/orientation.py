@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from anyangle._detect.running import RunsViews
 from anyangle._engine.choosing import in_order, sureness
 from anyangle._engine.content import content_scores
 from anyangle._engine.run import Engine
@@ -40,6 +41,8 @@ def orientation(model: nn.Module, images: Any) -> Orientation:
     if holder is not None:
         score: Any = router_of(holder)
         network, batches, views = holder.routed_network(), holder.routed_images([images]), score.views
+    elif any(isinstance(module, RunsViews) for module in model.modules()):
+        raise ValueError("For a detector, orientation needs a router. Wrap it with Route(router='resnet18').")
     else:
         routed = [each for each in converted_within(model).values() if Route in each._anyangle_plans]
         if not routed:

@@ -51,6 +51,11 @@ def apply_view(view: View, images: Tensor, lattice: Lattice | None = None, blend
     return images
 
 
+def turn_maps(view: View, maps: Tensor) -> Tensor:
+    """The view's mirror and quarter turns alone, on any tensor (..., height, width)."""
+    return (maps.flip(-1) if view.mirror else maps).rot90(view.turns, (-2, -1)).contiguous()
+
+
 def resized(images: Tensor, size: Pair, blends: bool = True) -> Tensor:
     mode = "bilinear" if blends else "nearest-exact"
     return F.interpolate(at_least_float32(images), size, mode=mode, antialias=blends).to(images.dtype)

@@ -8,6 +8,25 @@ from anyangle_cli._audit.findings import Finding, measure_of
 
 _NEGLIGIBLE = 0.01
 _FEW_IMAGES = 100
+_CONVERT, _PREDICT = (f"anyangle {command} {{}} --data IMAGES --out FOLDER" for command in ("convert", "predict"))
+_REMEDIES = {
+    "accuracy": (
+        f"{_CONVERT} --recipe Route. For a transformer, write 'Route(router=resnet18)'.",
+        f"{_CONVERT} --recipe 'Route(by=agreement)'",
+        "anyangle train {} --data IMAGES --out FOLDER",
+    ),
+    "IoU": (
+        f"{_CONVERT} --recipe Route",
+        f"{_PREDICT} --recipe FME",
+        "anyangle train {} --data IMAGES --masks MASKS --out FOLDER",
+    ),
+    "AP": (
+        f"{_PREDICT} --recipe 'Route(router=resnet18)' --calibrate UPRIGHT_IMAGES",
+        f"{_PREDICT} --recipe FME",
+        "in Detectron2, set INPUT.RANDOM_ROTATION to any.",
+    ),
+}
+"""By measure: for images with an 'up', for those without, and for the angles between."""
 
 
 def recommend(findings: Sequence[Finding]) -> list[str]:
@@ -57,26 +76,23 @@ def _next_steps(finding: Finding) -> list[str]:
     # An ensemble over the quarter turns would mend their loss, and leave about this much.
     between = score.turning_loss - max(0.0, at_quarters) * 3 / 4
     advice, least = [], _least_difference(finding)
-    convert, changes = (
-        f"anyangle convert {shlex.quote(name)} --data IMAGES --out FOLDER --recipe",
-        1 - finding.audit.agreement.quarter_turns,
-    )
+    source, changes = shlex.join(finding.source or [name]), 1 - finding.audit.agreement.quarter_turns
+    routed, merged, trained = (text.format(source) for text in _REMEDIES[finding.audit.measure])
     if finding.audit.accuracy and at_quarters > least:
         advice.append(
             f"{name} loses {100 * at_quarters:.1f} points at quarter turns, so these images have an 'up'. To make it "
-            f"exact there: {convert} Route. For a transformer, write 'Route(router=resnet18)'."
+            f"exact there: {routed}"
         )
     elif not finding.audit.is_invariant and changes > _NEGLIGIBLE:
         verdict = ", and no turn is better: they have no 'up'" if finding.audit.accuracy else ""
         advice.append(
-            f"{name} changes {changes:.1%} of its answers at quarter turns{verdict}. To make it exact there: "
-            f"{convert} 'Route(by=agreement)'"
+            f"{name} changes {changes:.1%} of its answers at quarter turns{verdict}. To make it exact there: {merged}"
         )
         advice += [] if verdict else ["If these images have an 'up', as photos do, the recipe Route is more accurate."]
     if between > least:
         advice.append(
             f"{name} loses {100 * score.turning_loss:.1f} points to turning, over all angles. Between the quarter "
-            f"turns, train it on turned images: anyangle train {shlex.quote(name)} --data IMAGES --out FOLDER"
+            f"turns, train it on turned images: {trained}"
         )
     if not advice:
         advice.append(f"Turning costs {name} too little to show on these images, so it needs no change.")

@@ -1,128 +1,145 @@
-"""Reading the folder, measuring each model with the core's `audit`, and writing the results."""
+"""Opening the models, measuring each, and writing the results."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
-from torch import nn
 
-from anyangle import Audit, audit
 from anyangle.extend import check_angles
+from anyangle_cli._arguments import parse_recipe
 from anyangle_cli._audit.advice import recommend
 from anyangle_cli._audit.findings import Example, Finding, summary
+from anyangle_cli._audit.inputs import Inputs
 from anyangle_cli._audit.report import COLOURS, render_report
-from anyangle_cli._errors import CommandError, explained, note, printable
-from anyangle_cli._examples import FileExamples, check_readable
+from anyangle_cli._audit.subjects import Subject
+from anyangle_cli._devices import Place, placed
+from anyangle_cli._errors import CommandError, explained, printable
 from anyangle_cli._files import write_json
-from anyangle_cli._folders import Folder, scan
-from anyangle_cli._labels import Labels, check_class_map, read_class_map
-from anyangle_cli._models import check_runs, data_config, default_device, open_model
+from anyangle_cli._folders import scan
+from anyangle_cli._models import check_runs, open_model
+from anyangle_cli._models.base import Request
 from anyangle_cli._output import Output
 from anyangle_cli._ownership import AUDIT, REPORT
-from anyangle_cli._progress import shown
-from anyangle_cli._training.batches import HeldOutBatches
+from anyangle_cli._recipes import apply_recipes, calibrate_on, lacks_router
+from anyangle_cli._training.settings import Precision
 
 _WORST_SHOWN = 8
-
-type Subject = tuple[str, nn.Module, FileExamples]
 
 
 @dataclass(frozen=True)
 class AuditCommand:
     models: Sequence[str]
-    data: Path
+    inputs: Inputs
     out: Path
-    angles: int
-    most: int | None
-    labels: bool
-    class_map: Path | None
-    size: int | None
-    batch_size: int
-    workers: int
+    request: Request
+    recipes: Sequence[str]
+    upright: Path | None
+    device: str | None
+    precision: Precision
     overwrite: bool
 
     def run(self) -> None:
         self._check_arguments()
         output = Output.of_audit(self.out, self.overwrite)
-        output.check()
-        folder = scan(self.data)
-        note(*folder.passed_over)
-        classes = folder.classes() if self.labels else []
-        folder = folder.at_most(self.most)
-        subjects = self._subjects(folder, classes)
-        check_readable(folder.root, folder.files)
+        with placed(self.device, self.precision) as place:
+            with place.main_first():  # The check undoes a save that was killed.
+                output.check()
+            subjects = self._subjects(place)
+            audits = [subject.measure(_WORST_SHOWN) for subject in subjects]
+            if place.is_main:
+                pairs = zip(subjects, filter(None, audits), strict=True)
+                self._report(
+                    output,
+                    subjects,
+                    [Finding(each.model.name, audit, each.model.labels, self._source(each)) for each, audit in pairs],
+                )
 
-        findings = [Finding(subject[0], self._measure(*subject), Labels.of(subject[1])) for subject in subjects]
-        advice = recommend(findings)
-        report = render_report(str(self.data), findings, self._worst_images(subjects, findings), advice)
-        models = [_as_data(finding, folder) for finding in findings]
+    def _check_arguments(self) -> None:
+        if (count := len(self.models) * (1 + bool(self.recipes))) > len(COLOURS):
+            raise CommandError(f"An audit compares at most {len(COLOURS)} models, and got {count}.")
+        if self.request.weights and self.models[1:]:
+            raise CommandError("--weights goes with one model. To compare it with its conversion, pass --recipe.")
+        self.inputs.check()
+        if self.inputs.angles is not None:
+            with explained("Bad --angles"):
+                check_angles(self.inputs.angles)
+
+    def _subjects(self, place: Place) -> list[Subject]:
+        """With recipes, each model is measured without them and with them."""
+        recipes, models = [parse_recipe(text) for text in self.recipes], []
+        for name, is_converted in itertools.product(self.models, [False, True][: 1 + bool(recipes)]):
+            with place.main_first():
+                models.append(model := open_model(name, self.request))
+            if is_converted:
+                apply_recipes(model, recipes)
+                model.name += "".join(f" + {text.strip()}" for text in self.recipes)
+            place.put(model.network)
+        subjects = self.inputs.subjects(models, self.request, place)
+        for each in subjects:
+            if lacks_router(each.model):
+                self._fit_router(each)
+            check_runs(each.model)
+        return subjects
+
+    def _fit_router(self, subject: Subject) -> None:
+        if self.upright is None:
+            subject.place.tell(
+                "The router is fitted on the audit's own images, which flatters it. Give others to --calibrate."
+            )
+        calibrate_on(
+            subject.model, scan(self.upright, subject.bands.stack) if self.upright else subject.folder, subject.bands
+        )
+
+    def _source(self, subject: Subject) -> list[str]:
+        """The arguments that open its model."""
+        name = next(name for name in sorted(self.models, key=len, reverse=True) if subject.model.name.startswith(name))
+        files = [
+            each
+            for option in ("weights", "classes")
+            if (path := getattr(self.request, option))
+            for each in (f"--{option}", str(path))
+        ]
+        recipes = [each for text in self.recipes for each in ("--recipe", text)] if name != subject.model.name else []
+        return [name, *files, *recipes]
+
+    def _report(self, output: Output, subjects: Sequence[Subject], findings: Sequence[Finding]) -> None:
+        examples, findings = _worst_images(subjects, findings)
+        data, advice = str(self.inputs.data), [*recommend(findings), *subjects[0].remarks()]
+        report = render_report(data, findings, examples, advice)
+        models = [_as_data(finding, subject) for finding, subject in zip(findings, subjects, strict=True)]
         with output.saving() as staging:
-            write_json(staging / AUDIT, {"data": str(self.data), "models": models, "recommendation": advice})
+            write_json(staging / AUDIT, {"data": data, "models": models, "recommendation": advice})
             (staging / REPORT).write_text(report, encoding="utf-8")
-
         console = Console(markup=False, emoji=False, highlight=False)
         console.print(_table(findings))
         for line in (f"Wrote {self.out / REPORT} and {self.out / AUDIT}", "", *advice):
             console.print(printable(line), soft_wrap=True)
 
-    def _check_arguments(self) -> None:
-        if len(self.models) > len(COLOURS):
-            raise CommandError(f"An audit compares at most {len(COLOURS)} models, and got {len(self.models)}.")
-        if self.class_map and not self.labels:
-            raise CommandError("--no-labels leaves --class-map nothing to do. Pass one of them.")
-        with explained("Bad --angles"):
-            check_angles(self.angles)
 
-    def _subjects(self, folder: Folder, classes: Sequence[str]) -> list[Subject]:
-        class_map = None
-        if self.class_map:
-            if not classes:
-                raise CommandError(f"{self.data} has no class folders for --class-map to map.")
-            class_map = read_class_map(self.class_map)
-            note(*check_class_map(class_map, classes))
-        models = [open_model(name, self.size).to(default_device()) for name in self.models]
-        # If some model needs the map, its indices are that model's, and would be wrong for one with its own names.
-        is_needed = not all(Labels.of(model).has_all(classes) for model in models)
-        subjects = []
-        for name, model in zip(self.models, models, strict=True):
-            known, its_map = Labels.of(model), class_map
-            if class_map and is_needed and known.has_all(classes):
-                note(f"{name} has a label for every class folder, so --class-map applies only to the other models.")
-                its_map = None
-            labels = folder.labels(known.indices(classes, its_map, name)) if classes else None
-            check_runs(model, name)
-            subjects.append((name, model, FileExamples.of(folder.root, folder.files, labels, data_config(model))))
-        return subjects
-
-    def _measure(self, name: str, model: nn.Module, examples: FileExamples) -> Audit:
-        batches = HeldOutBatches(examples, self.batch_size)
-        read: Iterable[Any] = shown(batches.read(self.workers), printable(name), len(batches))
-        with explained(f"Cannot audit {name}"):
-            return audit(model, read if examples.labels else (images for images, _ in read), self.angles, _WORST_SHOWN)
-
-    def _worst_images(self, subjects: Sequence[Subject], findings: Sequence[Finding]) -> list[Example]:
-        """The models take turns to name one, and then each is measured on those that it did not name."""
-        by_rank = itertools.chain(*zip(*(finding.audit.worst for finding in findings), strict=True))
-        chosen = list(dict.fromkeys(image.index for image in by_rank))[:_WORST_SHOWN]
-        curves = []
-        for (name, model, examples), finding in zip(subjects, findings, strict=True):
-            known = {image.index: image for image in finding.audit.worst}
-            if others := [index for index in chosen if index not in known]:
-                labels = examples.labels and [examples.labels[index] for index in others]
-                few = replace(examples, files=[examples.files[index] for index in others], labels=labels)
-                known |= {others[image.index]: image for image in self._measure(name, model, few).worst}
-            curves.append(known)
-        return [Example(examples.files[i], examples.photo(i), [known[i] for known in curves]) for i in chosen]
+def _worst_images(subjects: Sequence[Subject], findings: Sequence[Finding]) -> tuple[list[Example], list[Finding]]:
+    """The models take turns to name one, and then each is measured on those whose whole curve it lacks."""
+    by_rank = itertools.chain(*zip(*(finding.audit.worst for finding in findings), strict=True))
+    chosen = list(dict.fromkeys(image.index for image in by_rank))[:_WORST_SHOWN]
+    curves, completed = [], []
+    for subject, finding in zip(subjects, findings, strict=True):
+        known = {} if finding.audit.tilts else {image.index: image for image in finding.audit.worst}
+        known |= {image.index: image for image in subject.curves([index for index in chosen if index not in known])}
+        worst = [known[image.index] for image in finding.audit.worst if image.index in known]
+        curves.append(known)
+        completed.append(replace(finding, audit=replace(finding.audit, worst=worst)))
+    first = subjects[0]
+    return [Example(first.file_of(i), first.photo(i), [known[i] for known in curves]) for i in chosen], completed
 
 
-def _as_data(finding: Finding, folder: Folder) -> dict[str, Any]:
+def _as_data(finding: Finding, subject: Subject) -> dict[str, Any]:
     data = finding.audit.to_dict()
     for image in data["worst"]:
-        image.update(file=folder.files[image["index"]], label=finding.labels.title(image["target"]))
+        image["file"] = subject.file_of(image["index"])
+        image |= {"label": finding.labels.title(image["target"])} if image["target"] >= 0 else {}
     return {"model": finding.name, **data}
 
 

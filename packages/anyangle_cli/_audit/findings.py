@@ -15,6 +15,8 @@ class Finding:
     name: str
     audit: Audit
     labels: Labels
+    source: Sequence[str] = ()
+    """The arguments that open the model, if they are more than its name."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Example:
 
 
 def measure_of(findings: Sequence[Finding]) -> str:
-    return "accuracy" if findings[0].audit.accuracy else "agreement"
+    return findings[0].audit.measure if findings[0].audit.accuracy else "agreement"
 
 
 def summary(findings: Sequence[Finding]) -> list[tuple[str, list[str]]]:
@@ -41,8 +43,8 @@ def summary(findings: Sequence[Finding]) -> list[tuple[str, list[str]]]:
         ("points lost to turning", [_points(score.turning_loss) for score in scores]),
         ("points lost to corners and blur", [_points(score.resampling_loss) for score in scores]),
     ]
-    if measure == "accuracy":
-        rows.insert(0, ("accuracy, upright", [f"{score.upright:.1%}" for score in scores]))
+    if measure != "agreement":
+        rows.insert(0, (f"{measure}, upright", [f"{score.upright:.1%}" for score in scores]))
         rows.append(("agreement with upright", [f"{audit.agreement.mean:.1%}" for audit in audits]))
     return [
         *rows,
@@ -57,4 +59,5 @@ def _points(fraction: float) -> str:
 
 
 def _lost_at(audit: Audit) -> str:
-    return "nowhere" if audit.is_invariant else audit.first_inequivariant_layer or "an unnamed step"
+    unknown = "not traced" if audit.measure == "AP" else "an unnamed step"
+    return "nowhere" if audit.is_invariant else audit.first_inequivariant_layer or unknown

@@ -22,7 +22,10 @@ type Values = Sequence[float]
 def render_report(data: str, findings: Sequence[Finding], examples: Sequence[Example], advice: Sequence[str]) -> str:
     audits, angles = [finding.audit for finding in findings], findings[0].audit.angles
     charts = []
-    for title, curves in (("accuracy", [a.accuracy for a in audits]), ("agreement", [a.agreement for a in audits])):
+    for title, curves in (
+        (audits[0].measure, [a.accuracy for a in audits]),
+        ("agreement", [a.agreement for a in audits]),
+    ):
         if known := [curve for curve in curves if curve]:
             lines, controls = [curve.turned for curve in known], [curve.control for curve in known]
             charts.append((title, _chart(angles, lines, controls, title, (5.6, 3.3))))
@@ -35,6 +38,8 @@ def render_report(data: str, findings: Sequence[Finding], examples: Sequence[Exa
         images=audits[0].images,
         angles=len(angles),
         measure=measure_of(findings),
+        is_of_classes=audits[0].measure == "accuracy",
+        tilts=audits[0].tilts,
         names=[finding.name for finding in findings],
         colours=COLOURS,
         rows=summary(findings),
@@ -45,16 +50,20 @@ def render_report(data: str, findings: Sequence[Finding], examples: Sequence[Exa
 
 
 def _card(example: Example, findings: Sequence[Finding]) -> dict[str, Any]:
-    angles, notes = findings[0].audit.angles, []
+    angles, is_of_classes, notes = findings[0].audit.angles, findings[0].audit.measure == "accuracy", []
     for finding, curve in zip(findings, example.curves, strict=True):
         lowest = curve.probabilities.index(min(curve.probabilities))
-        notes.append(
-            f"{finding.labels.title(curve.target)} {curve.probabilities[0]:.0%} upright, "
-            f"{curve.probabilities[lowest]:.0%} at {angles[lowest]:.0f}°, "
-            f"where it says {finding.labels.title(curve.answers[lowest])}"
-        )
+        fall = f"{curve.probabilities[0]:.0%} upright, {curve.probabilities[lowest]:.0%} at {angles[lowest]:.0f}°"
+        target, answer = (finding.labels.title(index) for index in (curve.target, curve.answers[lowest]))
+        notes.append(f"{target} {fall}, where it says {answer}" if is_of_classes else fall)
     ImageOps.fit(example.photo, _THUMBNAIL).save(thumbnail := io.BytesIO(), "JPEG", quality=85)
-    chart = _chart(angles, [curve.probabilities for curve in example.curves], [], "probability", (3.8, 1.9))
+    chart = _chart(
+        angles,
+        [curve.probabilities for curve in example.curves],
+        [],
+        "probability" if is_of_classes else "score",
+        (3.8, 1.9),
+    )
     return {"file": example.file, "photo": _address("image/jpeg", thumbnail), "chart": chart, "notes": notes}
 
 

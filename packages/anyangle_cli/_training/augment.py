@@ -9,16 +9,27 @@ from PIL import Image
 from timm.data import rand_augment_transform
 from torch import Tensor
 
+from anyangle.extend import IGNORED
 from anyangle_cli._training.settings import Transform
 
 
 def turned_at_random(images: Tensor, transform: Transform) -> Tensor:
     """The paper's transforms: A is a quarter turn, B any angle, and C any angle and a scale from 0.5 to 1.5."""
-    if transform == "none":
-        return images
-    count = len(images)
+    return images if transform == "none" else warped(images, *_drawn(len(images), transform))
+
+
+def turned_with_labels(images: Tensor, labels: Tensor, transform: Transform) -> tuple[Tensor, Tensor]:
+    """A mask turns with its image. Each pixel takes its nearest label, and the blank corners are ignored."""
+    if labels.ndim == 1 or transform == "none":
+        return turned_at_random(images, transform), labels
+    angles, scales = _drawn(len(images), transform)
+    masks = warped((labels - IGNORED)[:, None].float(), angles, scales, mode="nearest")
+    return warped(images, angles, scales), masks[:, 0].long() + IGNORED
+
+
+def _drawn(count: int, transform: Transform) -> tuple[Tensor, Tensor]:
     angles = torch.randint(4, (count,)) * (math.pi / 2) if transform == "A" else torch.rand(count) * math.tau
-    return warped(images, angles, 0.5 + torch.rand(count) if transform == "C" else torch.ones(count))
+    return angles, 0.5 + torch.rand(count) if transform == "C" else torch.ones(count)
 
 
 def warped(

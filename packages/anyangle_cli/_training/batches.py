@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from anyangle_cli._training.augment import turned_at_random
+from anyangle_cli._training.augment import turned_with_labels
 from anyangle_cli._training.settings import Settings, Transform
 
 type Batch = tuple[Tensor, Tensor]
@@ -54,7 +54,7 @@ class TrainingBatches(Dataset[Batch]):
         batch = _shuffled(len(self.examples), self.settings.seed, epoch)[place * self.size : (place + 1) * self.size]
         seed_from("data", self.settings.seed, step, self.share.rank)
         images, labels = self.examples.load(batch[self.share.rank :: self.share.processes].tolist())
-        return turned_at_random(images, self.settings.transform), labels
+        return turned_with_labels(images, labels, self.settings.transform)
 
 
 @functools.lru_cache(maxsize=1)
@@ -74,7 +74,7 @@ class HeldOutBatches(Dataset[Batch]):
     def __getitem__(self, number: int) -> Batch:
         seed_from("held out", number)
         images, labels = self.examples.load(range(len(self.examples))[number * self.size : (number + 1) * self.size])
-        return turned_at_random(images, self.transform), labels
+        return turned_with_labels(images, labels, self.transform)
 
     def read(self, workers: int = 0, share: Share = Share()) -> Iterable[Batch]:
         return loader(self, range(share.rank, len(self), share.processes), workers)

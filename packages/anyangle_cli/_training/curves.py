@@ -14,7 +14,8 @@ from anyangle_cli._ownership import CURVES_SIZE
 def save_curves(history: Sequence[Mapping[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(CURVES_SIZE[0] / 100, CURVES_SIZE[1] / 100), layout="constrained")
     epochs = [epoch["epoch"] for epoch in history]
-    charts = {"loss": ("cross entropy", 1), "top1": ("accuracy, %", 100)}
+    score = {"iou": ("mean IoU, %", 100)} if "iou" in history[0]["train"] else {"top1": ("accuracy, %", 100)}
+    charts = {"loss": ("cross entropy", 1), **score}
     for axes, (key, (title, factor)) in zip(figure.subplots(1, 2), charts.items(), strict=True):
         for split in ("train", "validation"):
             if split in history[0]:

@@ -1,15 +1,16 @@
 """Short digests of a run's inputs, by which a checkpoint tells whether they have changed."""
 
 import hashlib
-import itertools
+import zlib
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from anyangle_cli._examples import FileExamples
-from anyangle_cli._progress import shown
+import torch
+from torch import nn
 
-_READ_AT_ONCE = 256
+from anyangle_cli._examples import FileExamples
+from anyangle_cli._progress import mapped
+from anyangle_cli._reading.scenes import path_of, split_slice
 
 
 def digest(values: Iterable[object]) -> str:
@@ -22,7 +23,7 @@ def digest(values: Iterable[object]) -> str:
 def listing_digest(examples: FileExamples) -> str:
     """Changes if an image is added, removed, renamed or relabelled, or its file changes in size."""
     pairs = zip(examples.files, examples.labels or (), strict=True)
-    return digest((file, label, (examples.root / file).stat().st_size) for file, label in pairs)
+    return digest((file, label, path_of(examples.root, file).stat().st_size) for file, label in pairs)
 
 
 def content_digest(root: Path, files: Sequence[str]) -> str:
@@ -32,6 +33,9 @@ def content_digest(root: Path, files: Sequence[str]) -> str:
         with (root / file).open("rb") as opened:
             return hashlib.file_digest(opened, "sha256").digest()
 
-    with ThreadPoolExecutor() as pool:
-        groups = shown(list(itertools.batched(files, _READ_AT_ONCE)), "reading files")
-        return digest(each for group in groups for each in pool.map(of_file, group))
+    return digest(mapped(of_file, list(dict.fromkeys(split_slice(file)[0] for file in files)), "reading files"))
+
+
+def weights_digest(network: nn.Module) -> str:
+    state = network.state_dict().values()
+    return digest(zlib.crc32(each.cpu().contiguous().flatten().view(torch.uint8).numpy().data) for each in state)

@@ -1,5 +1,6 @@
 """Training in one process or many, with checkpoints that a killed run goes on from."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from accelerate import Accelerator
 from accelerate.utils import broadcast
 from timm.optim import create_optimizer_v2
@@ -16,12 +16,12 @@ from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
 from anyangle import recorded_recipes
-from anyangle.extend import trains_in_any_layout
+from anyangle.extend import logits_in, size_of, trains_in_any_layout
 from anyangle_cli._errors import CommandError, explained, note
 from anyangle_cli._progress import shown
 from anyangle_cli._training.batches import Examples, HeldOutBatches, Share, TrainingBatches, loader, seed_from
 from anyangle_cli._training.checkpoint import OtherRunError, load_checkpoint, save_checkpoint
-from anyangle_cli._training.scores import evaluate, means, no_totals, totals_of
+from anyangle_cli._training.scores import evaluate, loss_of, means, totals_of
 from anyangle_cli._training.settings import Precision, Settings
 
 type Epoch = dict[str, Any]
@@ -41,7 +41,7 @@ class _Progress:
     step: int = 0
     seconds: float = 0.0
     cpu_seconds: float = 0.0
-    totals: list[float] = field(default_factory=lambda: [0.0] * 4)
+    totals: list[float] = field(default_factory=list)
     """Of the present epoch, up to the last checkpoint."""
     history: list[Epoch] = field(default_factory=list)
 
@@ -89,7 +89,7 @@ class Trainer:
         self.run = {**self.identity, **asdict(settings), "processes": self.share.processes}
         self.progress = _Progress()
         self._resume()
-        self.totals = no_totals(accelerator.device)
+        self.totals = torch.zeros(1, device=accelerator.device)
         self.optimiser = accelerator.prepare_optimizer(optimiser)
 
     def _resume(self) -> None:
@@ -137,9 +137,10 @@ class Trainer:
         step, device = self.progress.step, self.accelerator.device
         seed_from("model", self.settings.seed, step, self.share.rank)
         self.schedule.step_update(step)
-        logits, labels = wrapped(images.to(device, memory_format=self.layout)), labels.to(device)
+        logits = logits_in(wrapped(images.to(device, memory_format=self.layout)), size_of(images))
+        labels = labels.to(device)
         self.optimiser.zero_grad()
-        self.accelerator.backward(F.cross_entropy(logits, labels, label_smoothing=self.settings.label_smoothing))
+        self.accelerator.backward(loss_of(logits, labels, self.settings.label_smoothing))
         self.optimiser.step()
         with torch.no_grad():
             self.totals = self.totals + totals_of(logits, labels)
@@ -162,7 +163,8 @@ class Trainer:
         progress.cpu_seconds += time.process_time() - self.cpu_started
         # Split dropout's branches are averaged as the values leave torch.
         new = self.accelerator.reduce(torch.tensor(self.totals.tolist(), device=device), "sum").tolist()
-        progress.totals, self.totals = [a + b for a, b in zip(progress.totals, new, strict=True)], no_totals(device)
+        progress.totals = [a + b for a, b in itertools.zip_longest(progress.totals, new, fillvalue=0.0)]
+        self.totals = torch.zeros(1, device=device)
         if not math.isfinite(means(progress.totals)["loss"]):
             raise CommandError(f"The loss is no longer finite, by step {progress.step}. Try a lower --lr.")
 
@@ -172,6 +174,7 @@ class Trainer:
         if self.validation is not None:
             broadcast(list(self.model.buffers()))  # The first process's BatchNorm statistics are the ones saved.
             totals = evaluate(self.model, self.validation.read(self.workers, self.share))
+            totals = totals.expand(len(progress.totals)).clone()  # A process may have had no batch.
             epoch["validation"] = means(self.accelerator.reduce(totals, "sum").tolist())
         progress.history.append(epoch | {"seconds": progress.seconds, "cpu_seconds": progress.cpu_seconds})
         progress.totals = _Progress().totals

@@ -3,6 +3,7 @@
 import hashlib
 import unicodedata
 from collections import defaultdict
+from dataclasses import replace
 
 from anyangle_cli._folders import Folder
 
@@ -15,9 +16,8 @@ def hold_out(folder: Folder, fraction: float) -> tuple[Folder, Folder]:
     held_out: set[str] = set()
     for files in by_class.values():
         held_out.update(sorted(files, key=_digest)[: min(round(fraction * len(files)), len(files) - 1)])
-    return Folder(folder.root, [file for file in folder.files if file not in held_out]), Folder(
-        folder.root, sorted(held_out)
-    )
+    rest = [file for file in folder.files if file not in held_out]
+    return replace(folder, files=rest), replace(folder, files=sorted(held_out))
 
 
 def _digest(file: str) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as rle
 
-from anyangle_detectron2._data.outlines import corners, rotated_box
+from anyangle_annotations._boxes import centred, corners
 
 Entry = dict[str, Any]
 
@@ -64,7 +64,7 @@ def _tidy_object(annotation: Entry, what: str) -> None:
         raise ValueError(f"{what} has two angles, in its bbox and in its attributes")
     # A turned ellipse is exported as a mask, with the box around that mask.
     if clockwise % 360 and not (mask and np.allclose(_extent(mask), box, rtol=0, atol=_PIXELS_OF_ROUNDING)):
-        annotation["rotated_bbox"] = [*rotated_box(annotation)[:4], (180 - clockwise) % 360 - 180]
+        annotation["rotated_bbox"] = [*centred(box), (180 - clockwise) % 360 - 180]
 
 
 def enclose_turned_boxes(data: Entry) -> None:

@@ -1,0 +1,1 @@
+"""A detector's objects as a kind of value, and their merging as a reduction."""

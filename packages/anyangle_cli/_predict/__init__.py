@@ -1,0 +1,1 @@
+"""`anyangle predict`: classes, masks or objects for any number of files."""

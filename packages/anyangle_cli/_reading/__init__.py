@@ -1,0 +1,1 @@
+"""Users' files as data: rasters and their bands, masks, tables of labels, and annotated objects."""
