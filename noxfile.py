@@ -45,5 +45,5 @@ def detectron2(session: nox.Session) -> None:
             "them: https://conda-forge.org/download/"
         )
     session.conda_install("--override-channels", "detectron2=0.6=cpu*", channel="conda-forge")
-    session.install(".[cli,test]")
+    session.install(".[detect,test]")
     run_tests(session, "tests/detection", "tests/test_operations.py")

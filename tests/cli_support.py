@@ -1,5 +1,10 @@
 """Small folders and models for the command's tests."""
 
+import csv
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import timm
@@ -23,6 +28,10 @@ def succeeds(*arguments):
     result = run(*arguments)
     assert result.exit_code == 0, (result.output, result.exception)
     return result.stdout
+
+
+def does(line):
+    return succeeds(*line.split())
 
 
 def refuses(message, *arguments, leaving):
@@ -78,6 +87,17 @@ def saved_model(folder, label_names, architecture="test_resnet", change=lambda m
         change(model)
     save_for_hf(model, folder, {"label_names": label_names}, safe_serialization=True)
     return folder
+
+
+def table(folder):
+    """The rows of the predictions, by their files."""
+    with open(f"{folder}/predictions.csv", encoding="utf-8-sig", newline="") as file:  # noqa: PTH123
+        return {row["file"]: row for row in csv.DictReader(file)}
+
+
+def launch(launcher, *arguments):
+    command = [sys.executable, "-m", *launcher.split(), "-m", "anyangle_cli", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
 def reopened(folder):

@@ -17,6 +17,8 @@ TABLES = {
     "scaling": "resources.scaling",
     "setup": "resources.setup",
     "command": "command.table",
+    "predict": "answers.predicting",
+    "tiled": "answers.tiling",
     "compiled-layers": "layers.compiled",
     "compiled-models": "models.compiled",
 }

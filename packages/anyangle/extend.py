@@ -35,7 +35,8 @@ from anyangle._tensors import Pair
 from anyangle._tiling.grid import Tiles
 from anyangle._tiling.maps import blended_blocks
 from anyangle._tiling.objects import SceneObjects, scene_objects
-from anyangle._values.inputs import Inputs, Turnable
+from anyangle._values.inputs import Inputs
+from anyangle._values.nests import Turnable
 from anyangle._views.boxes import box_corners, box_ious, enclosing_boxes, move_boxes
 from anyangle._views.grids import GridTracer, size_of, spanning
 from anyangle._views.points import inverse, move_points

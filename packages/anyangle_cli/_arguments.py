@@ -50,7 +50,7 @@ def parse_bands(chosen: str | None, ranges: Sequence[str] | None, stack: Stack |
         raise CommandError(f"--bands counts from 1, as in --bands 3,2,1, not {chosen}.")
     if any(len(pair) != 2 or pair[0] == pair[1] for pair in pairs):
         raise CommandError("--range takes the values for black and for white, as in --range 0,4095.")
-    return Bands(pairs or None, chosen=numbers and [int(number) for number in numbers], stack=stack)
+    return Bands(pairs or None, chosen=[int(number) for number in numbers] if numbers else None, stack=stack)
 
 
 def taking[Options](kind: type[Options], given: Mapping[str, Any]) -> Options:

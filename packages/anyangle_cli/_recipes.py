@@ -40,9 +40,8 @@ def apply_recipes(model: Model, recipes: Sequence[Recipe]) -> None:
             elif isinstance(recipe, FME):
                 if recipe != FME(recipe.views, recipe.reduce):
                     raise ValueError("on a detector, FME takes only views and reduce.")
-                wrap_detector(
-                    model.network, recipe.views, **({} if recipe.reduce == "auto" else {"reduce": recipe.reduce})
-                )
+                options: dict[str, Any] = {} if recipe.reduce == "auto" else {"reduce": recipe.reduce}
+                wrap_detector(model.network, recipe.views, **options)
 
 
 def has_views(network: nn.Module) -> bool:

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
+from sklearn.metrics import jaccard_score
 from torch import nn
 
 from anyangle import FME, Route, audit, convert_model
@@ -186,3 +187,52 @@ IMAGES = torch.zeros(2, 2, 6, 6)
 def test_refusals(model, batches, options, message):
     with pytest.raises(ValueError, match=message):
         audit(model, batches, **options)
+
+
+def test_masks_against_scikit_learn():
+    torch.manual_seed(0)
+    model, images = nn.Conv2d(2, 3, 3, padding=1), torch.randn(5, 2, 9, 12)
+    masks = model(images + 0.3 * torch.randn_like(images)).argmax(1)
+    masks[:, :2] = 255
+    found, counts = audit(model, zip(images.split(2), masks.split(2), strict=True), 8), masks != 255
+    answers = [model(images.rot90(turns, (2, 3))).rot90(-turns, (2, 3)).argmax(1)[counts] for turns in range(4)]
+    assert found.measure == "IoU"
+    assert found.accuracy.turned[::2] == pytest.approx(
+        [jaccard_score(masks[counts], each, average="macro") for each in answers]
+    )
+    assert found.agreement.turned[::2] == pytest.approx(
+        [(each == answers[0]).double().mean().item() for each in answers]
+    )
+    assert not found.is_invariant
+    assert audit(convert_model(model, FME()), [(images, masks)], 8).is_invariant
+
+
+def test_pixels_that_a_tilt_cuts_off_do_not_count():
+    model, images = nn.Conv2d(1, 1, 1), torch.ones(1, 1, 40, 40)
+    model.load_state_dict({"weight": torch.ones(1, 1, 1, 1), "bias": torch.tensor([-0.2])})
+    found = audit(model, [(images, torch.ones(1, 40, 40, dtype=torch.long))], 8)
+    assert found.accuracy.turned == found.accuracy.control == [1] * 8
+
+
+def test_spread_angles_estimate_the_full_run_within_their_standard_error():
+    model, gaps, errors = network(), [], []
+    for _ in range(12):
+        images = torch.randn(60, 2, 6, 6) * 5
+        batches = [(images, model(images).argmax(1))]
+        full, spread = audit(model, batches, 24, worst=0), audit(model, batches, 24, worst=0, tilts=1)
+        assert spread.accuracy.turned[::6] == full.accuracy.turned[::6]
+        assert spread.accuracy.standard_error > 0.8 * full.accuracy.standard_error
+        gaps.append(spread.accuracy.mean - full.accuracy.mean)
+        errors.append(spread.accuracy.standard_error)
+    assert 0 < np.sqrt(np.mean(np.square(gaps))) < np.mean(errors)
+    assert abs(np.mean(gaps)) < 3 * np.std(gaps) / 12**0.5
+
+
+def test_spread_angles_take_nine_passes_and_the_worst_get_their_whole_curve():
+    model, images, rows = network(), torch.randn(30, 2, 6, 6), []
+    model.register_forward_hook(lambda _, args, output: rows.append(len(output)))
+    found = audit(model, images.split(7), 32, worst=2, tilts=1)
+    counting_flops, finding_the_layer = 1, 2
+    assert sum(rows) == 30 * 9 + 2 * 32 + counting_flops + finding_the_layer
+    for image in found.worst:
+        assert image.probabilities == pytest.approx(audit(model, images[[image.index]], 32).worst[0].probabilities)

@@ -1,10 +1,8 @@
 import copy
 import json
 import math
-import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -30,7 +28,18 @@ from anyangle_cli._training.batches import Share, TrainingBatches
 from anyangle_cli._training.loop import Trainer, start_accelerator
 from anyangle_cli._training.settings import Settings
 from anyangle_cli._training.split import hold_out
-from cli_support import COLOURS, colour_folder, killed, refuses, reopened, run, same_weights, saved_model, succeeds
+from cli_support import (
+    COLOURS,
+    colour_folder,
+    killed,
+    launch,
+    refuses,
+    reopened,
+    run,
+    same_weights,
+    saved_model,
+    succeeds,
+)
 
 SHORT = "train model --data data --epochs 2 --batch-size 6 --val-fraction 0.25"
 RANDOM = f"{SHORT} --recipe FME --recipe SDropout(p=0.3) --transform C --randaugment 5 --flip --checkpoint-seconds 0"
@@ -213,11 +222,6 @@ def test_drop_rates_survive_a_second_command():
     succeeds("convert", "model", "--out", "first", "--model-option", "drop_rate=0.25")
     succeeds("train", "first", "--data", "data", "--out", "second", "--epochs", 1)
     assert reopened("second").drop_rate == 0.25
-
-
-def launch(launcher, *arguments):
-    command = [sys.executable, "-m", *launcher.split(), "-m", "anyangle_cli", *arguments]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It kills by signal.")

@@ -7,18 +7,17 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from anyangle_detectron2._wrapper.instances import Limits, merge_instances
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import DefaultPredictor
 from detectron2.modeling import build_model
-from detectron2.structures import BitMasks, Boxes, Instances, RotatedBoxes
+from detectron2.structures import BitMasks, Boxes, Instances, RotatedBoxes, pairwise_iou_rotated
 from detectron2.utils.events import EventStorage
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+import anyangle
 from anyangle import Route, calibrate, orientation
+from anyangle.extend import box_ious
 from anyangle_detectron2 import unwrap_detector, wrap_detector
 from reference import turn
 from small import CONFIGS, FME_ON, WRAPPER_ON, config, detector, picture, stock_config, training_batch
@@ -147,52 +146,21 @@ def test_every_view_is_reversed_onto_the_object(is_rotated, views, reduce):
     assert_same(ours([{"image": image}])[0], Oracle(is_rotated)([{"image": image}])[0])
 
 
-@st.composite
-def detections(draw):
-    """Objects far apart, each found by some of four views, a little out of place."""
-    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
-    found = draw(st.lists(st.lists(st.booleans(), min_size=4, max_size=4).filter(any), min_size=1, max_size=4))
-    corners = torch.arange(len(found))[:, None, None] * 30.0 + torch.tensor([0, 0, 20, 20])
-    boxes = corners + torch.rand(len(found), 4, 4, generator=generator)
-    scores = torch.rand(len(found), 4, generator=generator) * 0.9 + 0.1
-    masks = torch.rand(len(found), 4, 6, 5, generator=generator) > 0.6
-    return torch.tensor(found), boxes, scores, masks, torch.rand(4, generator=generator).softmax(0)
+def test_the_iou_of_rotated_boxes_is_detectron2s():
+    boxes = torch.rand(30, 5) * torch.tensor([20, 20, 15, 15, 360]) + 1
+    expected = pairwise_iou_rotated(RotatedBoxes(boxes), RotatedBoxes(boxes[:20] + 0.1))
+    assert_close(box_ious(boxes, boxes[:20] + 0.1).float(), expected, atol=1e-4, rtol=0)
 
 
-@given(detections())
-def test_the_merge_is_a_weighted_mean(drawn):
-    found, boxes, scores, masks, weights = drawn
-    views = [
-        Instances((6, 5), pred_boxes=Boxes(boxes[:, view]), scores=scores[:, view], pred_masks=masks[:, view])[
-            found[:, view]
-        ]
-        for view in range(4)
-    ]
-    merged = merge_instances(views, weights, True, 0.5, Limits(0.0, 100))
-    votes = found * scores * weights
-    order = votes.sum(1).argsort(descending=True)
-    shares = votes / votes.sum(1, keepdim=True)
-    assert_close(merged.scores, votes.sum(1)[order])
-    assert_close(merged.pred_boxes.tensor, torch.einsum("ov,ovc->oc", shares, boxes)[order])
-    assert torch.equal(merged.pred_masks, (torch.einsum("ov,ovhw->ohw", shares, masks.float()) >= 0.5)[order])
-    assert_close(
-        merge_instances(views, torch.ones(4), False, 0.5, Limits(0.0, 100)).scores,
-        (found * scores).amax(1).sort(descending=True)[0],
-    )
-
-
-def test_classes_and_a_views_own_neighbours_stay_apart_and_rotated_boxes_meet_in_any_description():
-    def view(boxes, classes):
-        boxes = RotatedBoxes(torch.tensor(boxes))
-        return Instances(
-            (50, 50), pred_boxes=boxes, scores=torch.ones(len(boxes)) * 0.8, pred_classes=torch.tensor(classes)
-        )
-
-    first = view([[20, 20, 10, 30, 170], [21, 20, 10, 30, 170]], [0, 0])
-    second = view([[20, 20, 32, 10, -96], [20, 20, 10, 30, 170]], [0, 1])
-    merged = merge_instances([first, second], torch.tensor([0.5, 0.5]), True, 0.5, Limits(0.0, 100))
-    assert_close(merged.scores, torch.tensor([0.8, 0.4, 0.4]))
-    assert_close(merged.pred_boxes.tensor[0], torch.tensor([20.0, 20, 10, 31, 172]))
+@torch.no_grad()
+def test_the_cores_wrapper_serves_detectron2_too():
+    plain, inputs = MODELS["mask_rcnn"]().eval(), [{"image": picture()}]
+    model = anyangle.wrap_detector(copy.deepcopy(plain), reduce="confidence")
+    assert_same(model(inputs)[0], wrap_detector(plain)(inputs)[0])
+    assert "exact under quarter turns" in anyangle.describe(plain)
+    (found,) = anyangle.tiled(model, picture(90, 140)[None], 64)
+    assert len(found["masks"]) == len(found["boxes"]) > 0
+    assert "not converted" in anyangle.describe(anyangle.revert_model(plain))
 
 
 def test_a_model_of_masks_alone_that_leaves_out_empty_results():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-PLUGINS = ["anyangle_timm", "anyangle_detectron2", "anyangle_cli"]
+PLUGINS = ["anyangle_timm", "anyangle_detectron2", "anyangle_cli", "anyangle_annotations"]
 
 # Each part of the core imports only those before it.
 ORDER = [

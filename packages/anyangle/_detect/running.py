@@ -37,7 +37,7 @@ class RunsViews(Graft):
         def forward(self: RunsViews, *args: Any, **kwargs: Any) -> Any:
             return self._on_views(*args, **kwargs)
 
-        cls.forward = forward  # type: ignore[method-assign]
+        cls.forward = forward
 
     @staticmethod
     def attach(module: Any, settings: tuple[Settings, Detectors]) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from anyangle._onednn import PackedFilters
 from anyangle._tensors import in_fast_layout, in_layout_of, is_traced
 from anyangle._values.directions import Directions, for_each_output
-from anyangle._values.inputs import Inputs, Signature, Turnable, carries_metadata, without_metadata
+from anyangle._values.inputs import Inputs, Signature, carries_metadata, without_metadata
 from anyangle._values.layouts import CHANNELS_FIRST, MAP, Layout, Layouts, look_up
-from anyangle._values.nests import key_in, leaves, replaced
+from anyangle._values.nests import Turnable, key_in, leaves, replaced
 from anyangle._values.padding import rolled
 from anyangle._views.grids import Grid, GridTracer, Lattice, centred, size_of, spanning
 from anyangle._views.sets import View

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyangle._checks import listing
 from anyangle._tensors import Pair
-from anyangle._values.inputs import Turnable
+from anyangle._values.nests import Turnable
 from anyangle._views.boxes import mask_boxes, move_boxes
 from anyangle._views.grids import size_of
 from anyangle._views.points import inverse, move_points

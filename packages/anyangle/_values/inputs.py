@@ -13,23 +13,11 @@ from anyangle._checks import check_images
 from anyangle._dropout.branches import Branches
 from anyangle._tensors import Pair, is_eager
 from anyangle._values.layouts import PADDING, Layout, Layouts, look_up, with_last_axes_turning
-from anyangle._values.nests import leaves, replaced
+from anyangle._values.nests import Turnable, leaves, replaced
 from anyangle._values.padding import corners_of, rolled
 from anyangle._views.grids import Lattice, size_of
 from anyangle._views.sets import View, registered_pair
 from anyangle._views.warp import apply_view
-
-
-class Turnable:
-    """The base of a kind of value that is no tensor, such as a detector's objects."""
-
-    def in_view(self, view: View) -> Any:
-        """As an input: what the network gets in its place."""
-        raise NotImplementedError
-
-    def reversed(self, view: View) -> Any:
-        """As the output for a view: the same in the image's own frame."""
-        raise NotImplementedError
 
 
 class Signature(NamedTuple):

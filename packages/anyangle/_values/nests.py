@@ -12,11 +12,24 @@ from typing import Any
 from torch import Tensor
 
 from anyangle._structure import is_within, qualified
+from anyangle._views.sets import View
+
+
+class Turnable:
+    """The base of a kind of value that is no tensor, such as a detector's objects."""
+
+    def in_view(self, view: View) -> Any:
+        """As an input: what the network gets in its place."""
+        raise NotImplementedError
+
+    def reversed(self, view: View) -> Any:
+        """As the output for a view: the same in the image's own frame."""
+        raise NotImplementedError
 
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
     """What a container holds, or None for a leaf."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | Turnable):
         return None
     if isinstance(value, Mapping):
         return value

@@ -174,10 +174,10 @@ class Inputs:
         except ValueError as error:
             raise CommandError(str(error)) from error
         root = self.data.absolute()
-        files = {image["id"]: Path(image["file_name"]).absolute() for image in data["images"]}
+        paths = {image["id"]: Path(image["file_name"]).absolute() for image in data["images"]}
         files = {
             key: (each.relative_to(root) if each.is_relative_to(root) else each).as_posix()
-            for key, each in files.items()
+            for key, each in paths.items()
         }
         folder = Folder(self.data, sorted({*files.values()})).at_most(self.most)
         objects: dict[str, list[tuple[Any, str]]] = {file: [] for file in folder.files}

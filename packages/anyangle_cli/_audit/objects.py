@@ -47,7 +47,7 @@ type Scored = tuple[Truth, Detections]
 
 
 class _Image(NamedTuple):
-    index: int
+    place: int
     scored: dict[tuple[str, bool], list[Scored]]
     """By measure and whether it is the control, for each angle."""
     change: float
@@ -70,7 +70,7 @@ class Detector(Subject):
             indices = shown(range(share.rank, len(self.folder.files), share.processes), printable(self.model.name))
             own = [self._run(index) for index in indices]
         self.images = sorted(
-            (image for part in self.place.gathered(own) for image in part), key=lambda image: image.index
+            (image for part in self.place.gathered(own) for image in part), key=lambda image: image.place
         )
         if not self.place.is_main:
             return None
@@ -173,7 +173,7 @@ class Detector(Subject):
 
         groups, error = min(_GROUPS, len(self.images)), 0.0
         if groups > 1:
-            without = [[image for image in self.images if image.index % groups != group] for group in range(groups)]
+            without = [[image for image in self.images if image.place % groups != group] for group in range(groups)]
             error = math.sqrt(
                 (groups - 1) * statistics.pvariance([statistics.fmean(scores(each, False)) for each in without])
             )

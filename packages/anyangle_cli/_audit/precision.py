@@ -25,7 +25,7 @@ def average_precision(images: Sequence[tuple[Truth, Detections]]) -> float:
     labels = sorted({label for truth, _ in images for label in truth.labels.tolist()})
 
     def data_set(side: int, field: str) -> Any:
-        coco, rows = COCO(), []
+        coco, rows = COCO(), list[dict[str, Any]]()
         for number, pair in enumerate(images):
             for (x0, y0, x1, y1), label, value in zip(*(each.tolist() for each in pair[side]), strict=True):
                 box = {"bbox": [x0, y0, x1 - x0, y1 - y0], "area": max(0, (x1 - x0) * (y1 - y0))}

@@ -16,7 +16,7 @@ class Detectron2Model(Model):
     def __init__(self, folder: Path, weights: Path | None) -> None:
         from anyangle_detectron2 import load_run
 
-        run = load_run(str(folder), weights and str(weights))
+        run = load_run(str(folder), str(weights) if weights else None)
         if not run.classes:
             raise CommandError(f"{folder} holds a model without classes of objects, which the command does not run.")
         self.network, self.labels = run.model, Labels.named(run.classes)

@@ -64,7 +64,7 @@ class TimmModel(Model):
         if self.config["input_size"] != tuple(self.network.pretrained_cfg["input_size"]):
             cfg["test_input_size"] = None
         names = self.labels.listed()
-        labels = {"label_names": names if all(names) else dict(self.labels.names)}
+        labels: dict[str, Any] = {"label_names": names if all(names) else dict(self.labels.names)}
         labels |= {"label_descriptions": dict(self.labels.descriptions)}
         self.network.pretrained_cfg = cfg | dict.fromkeys(labels)
         arguments = {key: value for key, value in self.arguments.items() if key != "num_classes"}

@@ -105,12 +105,12 @@ class PredictCommand:
         )
 
     def _check_options(self, model: Model) -> None:
-        idle = {
+        options: dict[str, dict[str, object]] = {
             "classes": {"--tile": self.tile, "--threshold": self.threshold},
             "masks": {"--threshold": self.threshold, "--size": self.request.size},
             "objects": {"--uncertainty": self.uncertainty or None},
-        }[model.task]
-        for option in [option for option, value in idle.items() if value is not None]:
+        }
+        for option in [option for option, value in options[model.task].items() if value is not None]:
             raise CommandError(f"{option} would be ignored: {model.name} gives {model.task}.")
 
     def _identity(self, predictor: Predictor) -> dict[str, Any]:

@@ -18,7 +18,7 @@ _PERCENTILES = (0.1, 99.9)
 
 
 class _Form(NamedTuple):
-    count: int
+    bands: int
     kind: str
     has_mask: bool
     words: str
@@ -39,8 +39,8 @@ def fitted_bands(root: Path, files: Sequence[str], saved: Bands, given: Bands, c
             return _Form(scene.count, scene.kind, has_mask, f"{scene.path} {'is' if scene.is_photo else 'has'} {scene}")
 
     forms = list(mapped(form, files, "reading bands"))
-    with_data = {each.count for each in forms if not each.has_mask}  # A band is a mask only if it is in every file.
-    counts = [each.count - (each.count not in with_data) for each in forms]
+    with_data = {each.bands for each in forms if not each.has_mask}  # A band is a mask only if it is in every file.
+    counts = [each.bands - (each.bands not in with_data) for each in forms]
     shapes = {(count, each.kind): each for count, each in zip(counts, forms, strict=True)}
     if not (given.chosen or given.ranges) and all(count in (1, 3) for count, _ in shapes):
         kinds = {kind for _, kind in shapes}

@@ -25,6 +25,8 @@ _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 _BLANK = ("", "na", "n/a", "#n/a", "nan", "null", "-")
 _SAMPLED_ROWS = 200
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+"""A few labels are too little text to tell more code pages apart."""
 
 
 def as_text(name: str) -> str:
@@ -57,15 +59,19 @@ class _Images:
             return [self.exact[path]]
         parts = [part for part in path.casefold().split("/") if part not in ("", ".")]
         tails = ["/".join(parts[start:]) for start in range(len(parts))]
-        found = next(filter(None, map(self.whole.get, tails)), None) or self.endings.get("/".join(parts), ())
-        return sorted(found)
+        found = next(filter(None, map(self.whole.get, tails)), None) or self.endings.get("/".join(parts))
+        return sorted(found or ())
 
 
 def labelled(folder: Folder, path: Path, column: str | None) -> Folder:
     """The images that the table gives a label, with those labels as their classes."""
     images, problem = _Images(folder.files), f"Cannot read the labels {path}"
     with explained(problem):
-        rows, files_at = _rows(path, images, folder.root)
+        content = path.read_bytes()
+        is_workbook = content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0"))
+        if is_workbook or (text := from_bytes(content, cp_isolation=_ENCODINGS).best()) is None:
+            raise ValueError("it is no text in a known encoding. Save the sheet as CSV UTF-8.")
+        rows, files_at = _rows(str(text), images, folder.root)
         start = next(place for place, (_, cells) in enumerate(rows) if _is_entry(cells[files_at], images))
         header = next((cells for _, cells in reversed(rows[:start]) if sum(map(bool, cells)) > 1), None)
         rows = [row for row in rows[start:] if row[1] != header and not _is_remark(row[1], files_at, images)]
@@ -85,22 +91,22 @@ def labelled(folder: Folder, path: Path, column: str | None) -> Folder:
         if not table:
             raise ValueError("its column of labels is empty.")
     bare = [file for file in folder.files if file not in table]
+    notes = [counted("unlabelled image", bare, folder.root)] if bare else []
+    if text.encoding == "cp1252" and (accented := [label for label, _ in table.values() if not label.isascii()]):
+        notes.append(f"Read {path} as Western European. If {accented[0]!r} is misspelt, save the sheet as CSV UTF-8.")
     return replace(
         folder,
         files=[file for file in folder.files if file in table],
         table={file: label for file, (label, _) in table.items()},
-        passed_over=[*folder.passed_over, *([counted("unlabelled image", bare, folder.root)] if bare else [])],
+        passed_over=[*folder.passed_over, *notes],
     )
 
 
-def _rows(path: Path, images: _Images, root: Path) -> tuple[list[Row], int]:
+def _rows(text: str, images: _Images, root: Path) -> tuple[list[Row], int]:
     """Split by the delimiter that leaves the most cells naming images, and the column of those."""
-    content = path.read_bytes()
-    if content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")) or (text := from_bytes(content).best()) is None:
-        raise ValueError("it is no text. Save the sheet as CSV.")
     best: tuple[int, list[Row], int] = 0, [], 0
     for delimiter in ",;\t| ":
-        reader = csv.reader(io.StringIO(str(text), newline=""), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         rows = [(reader.line_num, cleaned) for cells in reader if any(cleaned := [*map(_cleaned, cells)])]
         named = [
             (place, cell)

@@ -87,7 +87,7 @@ class Data:
             where = f"in {self.labels}" if self.labels else f"in folders inside {self.images}, or in --labels"
             raise CommandError(f"Training needs two classes or more, {where}.")
         shown, held_out = (folder, read(self.val, self.val_labels)) if self.val else hold_out(folder, self.val_fraction)
-        if self.val and not {*(held_out.classes() or [None])} <= {*classes}:
+        if self.val and not {*(held_out.classes() or [""])} <= {*classes}:
             stranger = next(file for file in held_out.files if held_out.class_of(file) not in classes)
             raise CommandError(f"{self.val / stranger} is in none of the classes of {self.images}.")
         class_map = read_class_map(self.class_map) if self.class_map else None

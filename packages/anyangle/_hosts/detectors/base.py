@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from anyangle._objects.merge import Limits
 from anyangle._objects.values import MAIN, Objects
 from anyangle._tensors import Pair
-from anyangle._values.inputs import Turnable
+from anyangle._values.nests import Turnable
 from anyangle._views.grids import size_of
 from anyangle._views.sets import View
 from anyangle._views.warp import size_in_view

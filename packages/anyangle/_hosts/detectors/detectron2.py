@@ -11,7 +11,7 @@ from anyangle._objects.merge import Limits
 from anyangle._objects.values import MAIN, Objects
 from anyangle._structure import is_a, is_within
 from anyangle._tensors import Pair
-from anyangle._values.inputs import Turnable
+from anyangle._values.nests import Turnable
 from anyangle._views.grids import size_of
 from anyangle._views.sets import View
 from anyangle._views.warp import scaled_size, size_in_view
@@ -49,7 +49,7 @@ class _Fields(Turnable):
 
 
 class Detectron2Detectors(Detectors):
-    def shots(self, batched_inputs: Any) -> list[Shot]:  # type: ignore[override]
+    def shots(self, batched_inputs: Any) -> list[Shot]:
         if not isinstance(batched_inputs, list | tuple) or not all(isinstance(each, dict) for each in batched_inputs):
             raise TypeError("A detector's batch is a list of dicts with an 'image', as its data loader gives.")
         return [Shot(each["image"], _Fields(each, size_of(each["image"]))) for each in batched_inputs]

@@ -11,7 +11,7 @@ from anyangle._objects.values import MAIN
 
 
 class TorchvisionDetectors(Detectors):
-    def shots(self, images: Any, targets: Any = None) -> list[Shot]:  # type: ignore[override]
+    def shots(self, images: Any, targets: Any = None) -> list[Shot]:
         return [shot_of(image) for image in images]
 
     def detect(self, model: Any, plain: Callable[..., Any], shot: Shot) -> Parts:
