@@ -12,8 +12,9 @@ from accelerate.state import AcceleratorState
 from matplotlib.figure import Figure
 from onnxscript import ir
 
-from anyangle_cli import _convert, _train
+from anyangle_cli import _train
 from anyangle_cli._files import Swap
+from anyangle_cli._models.base import Model
 from anyangle_cli._output import Output
 from anyangle_cli._training.loop import Trainer
 from cli_support import colour_folder, contents, killed, refuses, run, same_weights, saved_model, succeeds
@@ -37,7 +38,7 @@ def results(tmp_path_factory):
         saved_model("model", ["a", "b", "c"])
         for arguments in (TRAIN, EXPORT, AUDIT):
             succeeds(*arguments)
-        killed(patch, _train, "save_model", 1, *TRAIN, "--out", "unfinished")
+        killed(patch, Model, "save", 1, *TRAIN, "--out", "unfinished")
     return root
 
 
@@ -152,7 +153,7 @@ def test_a_full_disk_changes_nothing(tmp_path, monkeypatch, out):
         (folder / "model.safetensors").write_text("half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(_convert, "save_model", half)
+    monkeypatch.setattr(Model, "save", half)
     refuses("No space left", *CONVERT, "--out", out, "--overwrite", leaving=tmp_path)
 
 

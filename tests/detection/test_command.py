@@ -11,7 +11,7 @@ from PIL import Image
 
 from anyangle_detectron2 import add_anyangle_config
 from cli_support import succeeds
-from small import FME_ON, arguments, lazy_arguments, run
+from small import arguments, lazy_arguments, run
 
 
 def as_voc(dataset, folder):
@@ -33,8 +33,8 @@ def as_voc(dataset, folder):
 
 def test_a_run_on_voc_is_audited_and_predicts_as_its_own_predictor(dataset, tmp_path):
     data, folder = as_voc(dataset, tmp_path / "voc"), tmp_path / "run"
-    options = {FME_ON: False, "INPUT.MIN_SIZE_TEST": 0}
-    run(arguments("faster_rcnn", folder, "--train", str(data), options=options))
+    options = {"INPUT.MIN_SIZE_TEST": 0}
+    run(arguments("faster_rcnn_small", folder, "--train", str(data), options=options))
     succeeds("predict", folder, "--data", data, "--out", tmp_path / "out", "--threshold", 0)
     written = json.loads((tmp_path / "out" / "detections.json").read_bytes())
     assert [category["name"] for category in written["categories"]] == ["far", "near"]
@@ -57,7 +57,8 @@ def test_a_run_on_voc_is_audited_and_predicts_as_its_own_predictor(dataset, tmp_
 @pytest.mark.parametrize("name", ["rotated_rcnn", "keypoint_rcnn", "lazy"])
 def test_each_kind_of_object_is_written(name, dataset, rotated_dataset, tmp_path):
     data, folder = rotated_dataset if name == "rotated_rcnn" else dataset, tmp_path / "run"
-    run(lazy_arguments(folder, "--train", data) if name == "lazy" else arguments(name, folder, "--train", data))
+    flags = "--train", data, "--test", data
+    run(lazy_arguments(folder, *flags) if name == "lazy" else arguments(name, folder, *flags))
     image = Path(data).with_name("3.png")
     succeeds("predict", folder, "--recipe", "FME", "--data", image, "--out", tmp_path / "out", "--threshold", 0)
     written = json.loads((tmp_path / "out" / "detections.json").read_bytes())

@@ -23,7 +23,7 @@ from small import CONFIGS, FME_ON, FRPC_ON, WRAPPER_ON, arguments, lazy_argument
 
 def test_these_are_all_the_shipped_configs():
     shipped = {path.name for path in Path(config_file("base.yaml")).parent.glob("*.*")}
-    assert shipped == {"base.yaml", "mask_rcnn_lazy.py", *(f"{name}.yaml" for name in CONFIGS)}
+    assert shipped == {"mask_rcnn_lazy.py", *(f"{name}.yaml" for name in ("base", "faster_rcnn_small", *CONFIGS))}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
