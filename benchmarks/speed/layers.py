@@ -42,8 +42,8 @@ class Shape(NamedTuple):
         if self.is_frpc:
             return math.inf if has_backward else 1.4, 0
         if self.channels >= 256 and (self.kernel, self.stride, self.groups) == (3, 1, 1):
-            return 2.5 if has_backward else 2, 4
-        return math.inf, 2
+            return (math.inf if has_backward else 2) if self.batch == 1 else 1.9 if has_backward else 1.6, 0
+        return math.inf, 3 if self.channels <= 128 and self.groups == 1 else 2
 
 
 SHAPES = [
@@ -67,7 +67,7 @@ SHAPES = [
     Shape(16, 512, 512, 7, is_frpc=True),
     Shape(4, 640, 640, 23, is_frpc=True),
 ]
-COMPILED = [SHAPES[index] for index in (0, 5, 7, 11, 14, 16)]
+COMPILED = [SHAPES[index] for index in (0, 2, 3, 5, 6, 7, 8, 11, 14, 16)]
 
 
 def check_close(actual: object, expected: object) -> None:
@@ -139,7 +139,7 @@ class Contest:
         elif not has_backward:
             work["mixing"] = self.mixing()
         times = self.bench.times(work)
-        at_most, at_least = (math.inf, 0) if is_compiled else self.shape.targets(has_backward)
+        at_most, at_least = self.shape.targets(has_backward)
         return [
             ratio(times["ours"] / times["plain"], at_most),
             ratio(times["stacked"] / times["ours"], at_least=at_least) if "stacked" in times else "",

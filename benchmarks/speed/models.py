@@ -46,8 +46,8 @@ def converted(plain: str, recipe: object, options: dict | None = None, **setting
     )
 
 
-ENSEMBLE = {"batches": (1, 16, 64), "most_for_inference": 4, "most_for_training": 4.1, "faces_ttach": True}
-POOLED = {"most_for_inference": 1.12, "most_for_training": 1.12}
+ENSEMBLE = {"batches": (1, 16, 64), "most_for_inference": 4, "most_for_training": 3.9, "faces_ttach": True}
+POOLED = {"most_for_inference": 1.1, "most_for_training": 1.12}
 PAIRS = [
     named("resnet18", "resnet18_fme", **ENSEMBLE),
     named("resnet50", "resnet50_fme", **ENSEMBLE),
@@ -76,7 +76,7 @@ def inference_cell(bench: Bench, pair: Pair, models: dict[str, nn.Module], batch
     models = with_ttach(models) if pair.faces_ttach else models
     times = bench.times({name: inference(model, images) for name, model in models.items()})
     cell = ratio(times["ours"] / times["plain"], pair.most_for_inference)
-    return f"{cell} ({ratio(times['ttach'] / times['ours'], at_least=1.25)})" if pair.faces_ttach else cell
+    return f"{cell} ({ratio(times['ttach'] / times['ours'], at_least=1.4)})" if pair.faces_ttach else cell
 
 
 def training_cell(bench: Bench, pair: Pair, models: dict[str, nn.Module]) -> str:
@@ -108,9 +108,12 @@ def huge_pages(bench: Bench) -> Iterator[Row]:
 
 
 def compiled(bench: Bench) -> Iterator[Row]:
-    yield ["model", "batch 16", f"training step, batch {TRAINING_BATCH}"]
+    yield ["model", "batch 1", "batch 16", f"training step, batch {TRAINING_BATCH}"]
     for pair in COMPILED:
         torch.compiler.reset()
-        models = {name: torch.compile(model, fullgraph=True) for name, model in build(bench, pair).items()}
+        models = {
+            name: torch.compile(model, fullgraph=True, dynamic=False) for name, model in build(bench, pair).items()
+        }
         untargeted = Pair(pair.title, pair.plain, pair.ours)
-        yield [pair.title, inference_cell(bench, untargeted, models, 16), training_cell(bench, untargeted, models)]
+        cells = [inference_cell(bench, untargeted, models, batch) for batch in (1, 16)]
+        yield [pair.title, *cells, training_cell(bench, untargeted, models)]

@@ -84,5 +84,5 @@ def setup(bench: Bench) -> Iterator[Row]:
         seconds([converting(FME(), own_head) for _ in range(5)], 1),
     ]
     script = "import time, timm; start = time.perf_counter(); import anyangle_timm; print(time.perf_counter() - start)"
-    imports = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3)]
-    yield ["`import anyangle_timm`, after timm", seconds(imports, 0.3)]
+    imports = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)]
+    yield ["`import anyangle_timm`, after timm", seconds(imports, 0.2)]

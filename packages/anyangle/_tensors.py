@@ -35,6 +35,12 @@ def in_fast_layout(tensor: Tensor, takes_any_layout: bool = True) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.is_cpu else tensor
 
 
+@functools.cache
+def keep_freed_pages() -> None:
+    """glibc keeps twice the largest block that was ever freed, up to 32 MB. Beyond that, memory faults in anew."""
+    bytes(31 << 20)
+
+
 def device_of(tensors: Iterable[Any]) -> torch.device:
     return next((tensor.device for tensor in tensors if isinstance(tensor, Tensor)), torch.device("cpu"))
 

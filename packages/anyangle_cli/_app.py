@@ -1,6 +1,7 @@
 """The commands and their options. Each imports torch only when it runs, so that help is quick."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,6 +48,7 @@ def _one_line_errors() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(message)
         warnings.filterwarnings("ignore", module="PIL")  # An image either reads, or gets an error of ours.
+        warnings.filterwarnings("ignore", "torch.meshgrid")  # About Detectron2's code, which no user can change.
         try:
             yield
         except Exception as error:
@@ -211,6 +213,7 @@ def train(
     overwrite: Overwrite = False,
 ) -> None:
     """Fine-tune a model through its conversion. Repeat the command to resume a run that was killed."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Before torch loads. It saves the large maps' page faults.
     from anyangle_cli._arguments import parse_request, taking
     from anyangle_cli._train import TrainCommand
     from anyangle_cli._training.tasks import Data

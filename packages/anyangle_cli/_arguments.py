@@ -12,6 +12,9 @@ from anyangle_cli._models.base import Request
 from anyangle_cli._reading.bands import Bands
 from anyangle_cli._reading.scenes import Stack
 
+_SINGLE_OPTIONS = ("weights", "classes", "size", "mean", "std", "bands", "stack")
+_REPEATED_OPTIONS = {"model_options": "--model-option", "ranges": "--range"}
+
 
 def parse_recipe(text: str) -> Recipe:
     """`FME`, or a call as in Python: `FME(views=d4, through='layer3')`. Nothing in it is run."""
@@ -69,9 +72,10 @@ def parse_request(given: Mapping[str, Any]) -> Request:
     )
     if given["weights"] and not given.get("pretrained", True):
         raise CommandError("--no-pretrained leaves --weights nothing to do. Pass one of them.")
-    return Request(
-        given["size"], options, given.get("pretrained", True), given["weights"], given["classes"], mean, std, bands
-    )
+    written = [(f"--{key}", str(given[key])) for key in _SINGLE_OPTIONS if given[key]]
+    written += [(flag, value) for key, flag in _REPEATED_OPTIONS.items() for value in given[key] or ()]
+    pretrained = given.get("pretrained", True)
+    return Request(given["size"], options, pretrained, given["weights"], given["classes"], mean, std, bands, written)
 
 
 def _value(text: str) -> Any:

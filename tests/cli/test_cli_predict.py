@@ -19,6 +19,7 @@ from timm.data import create_transform, resolve_model_data_config
 from torch.distributed.elastic.utils.distributed import get_free_port
 
 from anyangle import FME, convert_model
+from anyangle_cli._audit import command
 from anyangle_cli._predict import results
 from anyangle_cli._predict.classes import ClassPredictor
 from anyangle_cli._predict.names import output_stems
@@ -236,6 +237,13 @@ def test_my_own_checkpoint_is_audited_and_converted_with_its_head(own):
     images = torch.randn(1, 3, 32, 32)
     torch.testing.assert_close(reopened("converted")(images), convert_model(own.eval(), FME())(images))
     assert reopened("converted").pretrained_cfg["label_names"] == ["blue", "green", "pink", "red"]
+
+
+def test_the_advised_command_opens_the_model_that_was_audited(own, monkeypatch):
+    monkeypatch.setattr(command, "recommend", lambda findings: [" ".join(findings[0].source)])
+    torch.save(own.state_dict(), "own.pth")
+    given = "test_resnet --weights own.pth --size 32 --mean 0.4 --model-option drop_rate=0.1"
+    assert given in does(f"audit {given} --data data --no-labels --out report --angles 4")
 
 
 @pytest.mark.parametrize(

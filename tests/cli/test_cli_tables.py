@@ -61,6 +61,7 @@ def test_images_without_a_label_are_named():
         ("file,label\n1.png,Cat\n2.png,cat\n", "Spell them alike"),
         ("file,kind,site\n1.png,a,b\n", "--label-column, with one of 'kind', 'site'"),
         ("file,label\n1.png,river, lake\n", "line 2 has more cells"),
+        ("file,label\n1.png,\n", "labels is empty"),
         ("file,label\n7.jpg,a\n", "a column that names images"),
         (b"PK\3\4 a workbook", "Save the sheet as CSV"),
     ],

@@ -1,7 +1,12 @@
 """The speed benchmark's parts, on tiny inputs. Nothing here asserts a time."""
 
+import subprocess
+import sys
+
 import torch
 
+from benchmarks import device
+from benchmarks.speed import __main__ as speed
 from benchmarks.speed import layers, paths
 from benchmarks.speed.measure import Bench
 from benchmarks.tables import ratio, read_table, write_table
@@ -34,3 +39,20 @@ def test_a_table_replaces_its_own_place_alone(tmp_path):
     write_table(page, "first", [["a"], [ratio(2.5, at_most=2)], [ratio(2.5, at_least=2)]])
     assert read_table(page, "first") == [["a"], ["**2.50×**"], ["2.50×"]]
     assert read_table(page, "second") == [["b"], ["kept"]]
+
+
+def test_the_device_command_runs_its_tests_and_writes_both_precisions(tmp_path, monkeypatch):
+    def run(command, cwd):
+        """In this process, on a layer that is small enough."""
+        module, *arguments = map(str, command[2:])
+        if module == "pytest":
+            return subprocess.CompletedProcess(command, not all((cwd / each).exists() for each in arguments[3:]))
+        monkeypatch.setattr(sys, "argv", [module, *arguments, "--seconds", "0"])
+        return subprocess.CompletedProcess(command, speed.main())
+
+    monkeypatch.setattr(layers, "SHAPES", [layers.Shape(1, 32, 32, 5)])
+    monkeypatch.setattr(device.subprocess, "run", run)
+    monkeypatch.setattr(sys, "argv", ["", "--device", "cpu", "--tables", "layers", "--page", str(tmp_path / "a.md")])
+    device.main()
+    for dtype in ("float32", "bfloat16"):
+        assert read_table(tmp_path / "a.md", f"layers, cpu, {dtype}")[1][1] == "1.33×"

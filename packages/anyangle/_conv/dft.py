@@ -78,11 +78,15 @@ class DftConv(PooledConv):
         yield from self.symmetry.analyse(*fold(moving))
         yield fixed.contiguous()
 
-    def add_unexpanded(self, grad_pixels: Tensor, grad_terms: Sequence[Tensor]) -> None:
+    def unexpand(self, grad_terms: Sequence[Tensor]) -> list[Tensor]:
+        """The gradient at each place."""
         *terms, fixed = [at_least_float32(grad) for grad in grad_terms]
         sums, differences = self.symmetry.synthesise(terms)
         firsts, seconds = fold([*sums, *differences])
-        for windows, grad in zip(self._windows(grad_pixels), [*firsts, *seconds, fixed], strict=True):
+        return [*firsts, *seconds, fixed]
+
+    def add_unexpanded(self, grad_pixels: Tensor, grad_terms: Sequence[Tensor]) -> None:
+        for windows, grad in zip(self._windows(grad_pixels), self.unexpand(grad_terms), strict=True):
             by_cycle = grad.unflatten(3, (self.groups, len(windows), -1))
             for cycle, window in enumerate(windows):
                 grad_pixels[window].unflatten(3, (self.groups, -1)).add_(by_cycle[:, :, :, :, cycle])

@@ -7,14 +7,16 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from anyangle._checks import check_choice, check_images
+from anyangle._conv import operators
 from anyangle._conv.dft import DftConv
 from anyangle._conv.filters import FilterChoice, Share, shares_of
 from anyangle._conv.kept import KeptBanks
 from anyangle._conv.parts import Layer, Part, PoolVariants
 from anyangle._conv.plain import PlainConv
+from anyangle._conv.pooled import channels_first
 from anyangle._conv.stacked import StackedConv
 from anyangle._conv.symmetries import SYMMETRIES, Symmetry
-from anyangle._tensors import constant, is_autocast, pair
+from anyangle._tensors import constant, in_layout_of, is_autocast, pair
 
 
 def kernel_problem(kernel_size: Sequence[int]) -> str | None:
@@ -104,19 +106,22 @@ def pooled_conv2d(
             path = _faster_path(symmetry, weight.shape[1], share.filters // share.groups, share.groups)
             parts.append(Part(share, path(size, stride, dilation, share.groups, symmetry)))
     layer = Layer(parts, (above, left), groups, _compute_dtype(input))
+    given = input
+    if operators.suits(layer, input):
+        input, layer = channels_first(layer.padded(input)), operators.OperatorLayer(parts, (0, 0), groups, layer.dtype)
 
     if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad):
         if kept is not None:
             kept.clear()
         output = PoolVariants.apply(input, weight, kinds, layer)[0]
     else:
-        banks = layer.banks(weight, kinds) if kept is None else kept.get(layer, weight, kinds, layer.banks)
-        output = layer.forward(input, banks, kinds, find_winners=False)[0]
+        output = layer.run(input, weight, kinds, find_winners=False, kept=kept)[0]
+    output = output if input is given else in_layout_of(output, given)
     return output if bias is None else output + bias.to(layer.dtype)[:, None, None]
 
 
 def _faster_path(symmetry: Symmetry, channels: int, filters: int, groups: int) -> type[DftConv | StackedConv]:
-    """The path for groups of this shape, as `benchmarks/convolution_paths.py` measures it.
+    """The path for groups of this shape, as `benchmarks/speed/paths.py` measures it.
 
     It depends on the layer alone, so an image's result never depends on its batch or the machine's load.
     """

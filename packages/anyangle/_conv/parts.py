@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyangle._conv.filters import Share
+from anyangle._conv.kept import KeptBanks
 from anyangle._conv.pooled import Bank, PooledConv, channels_first, channels_last, joined
 from anyangle._onednn import Filters
 from anyangle._tensors import Pair, at_least_float32, in_layout_of, is_autocast
@@ -41,9 +42,9 @@ class Layer:
                 banks.append([Filters(each, conv.term_geometry()) for each in bank])
         return banks
 
-    def _padded(self, input: Tensor) -> Tensor:
-        above, left = self.padding
-        return F.pad(channels_last(input.to(self.dtype)), (0, 0, left, left, above, above)).contiguous()
+    def padded(self, input: Tensor) -> Tensor:
+        (above, left), pixels = self.padding, channels_last(input.to(self.dtype))
+        return (F.pad(pixels, (0, 0, left, left, above, above)) if above or left else pixels).contiguous()
 
     def _read(self, pixels: Tensor, by_part: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Each part's input, and which channels those are if not all."""
@@ -56,12 +57,15 @@ class Layer:
                 channels = torch.arange(pixels.shape[3], device=read.device).view(self.groups, -1)[read].flatten()
                 yield _select_channels(pixels, channels), channels
 
-    def forward(self, input: Tensor, banks: list[Bank], kinds: Tensor, find_winners: bool) -> list[Tensor]:
+    def run(
+        self, input: Tensor, weight: Tensor, kinds: Tensor, find_winners: bool, kept: KeptBanks | None = None
+    ) -> list[Tensor]:
         """The output and, if asked, the winners of each part."""
+        banks = self.banks(weight, kinds) if kept is None else kept.get(self, weight, kinds, self.banks)
         order, by_part = self._chosen(kinds)
         outputs, winners = [], []
         for (_, conv), bank, (pixels, _) in zip(
-            self.parts, banks, self._read(self._padded(input), by_part), strict=True
+            self.parts, banks, self._read(self.padded(input), by_part), strict=True
         ):
             best, *found = conv.pool(pixels, bank, find_winners)
             outputs.append(best)
@@ -75,7 +79,7 @@ class Layer:
         self, input: Tensor, weight: Tensor, kinds: Tensor, winners: list[Tensor], grad: Tensor, needs: Sequence[bool]
     ) -> tuple[Tensor | None, Tensor | None]:
         order, by_part = self._chosen(kinds)
-        padded, grad = self._padded(input), channels_last(grad).contiguous()
+        padded, grad = self.padded(input), channels_last(grad).contiguous()
         if len(self.parts) > 1:
             grad = _select_channels(grad, order)
         grad_padded = at_least_float32(torch.zeros_like(padded)) if needs[0] else None
@@ -117,7 +121,7 @@ class PoolVariants(torch.autograd.Function):
 
     @staticmethod
     def forward(input: Tensor, weight: Tensor, kinds: Tensor, layer: Layer) -> tuple[Tensor, ...]:
-        output, *winners = layer.forward(input, layer.banks(weight, kinds), kinds, find_winners=True)
+        output, *winners = layer.run(input, weight, kinds, find_winners=True)
         # Autograd forbids changing a Function's output in place if it is a view, and hosts do so.
         return output.detach(), *winners
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from anyangle._onednn import Filters, Geometry
-from anyangle._tensors import Pair, at_least_float32, even_step, is_traced
+from anyangle._tensors import Pair, at_least_float32, even_step, is_traced, keep_freed_pages
 
 # Elements in all the terms of a tile. On a CPU, larger ones fault in fresh pages, and smaller ones cost calls.
-_CPU_TILE = 10 << 20
+_CPU_TILE = 6 << 20
 _ACCELERATOR_TILE = 1 << 28
 
 Index = tuple[slice, ...]
@@ -144,9 +144,10 @@ class PooledConv:
         if is_traced() or pixels.numel() == 0:
             yield everything, everything
             return
+        keep_freed_pages()
         rows, columns = self.output_size(pixels)
         weight = bank[0].weight
-        widest = max(len(weight), weight.shape[1] * self.groups)
+        widest = max(len(weight), weight.shape[1] * bank[0].geometry.groups)
         # Each tile reads the whole bank, so a large bank needs large tiles to pay for it.
         budget = max((_CPU_TILE if pixels.is_cpu else _ACCELERATOR_TILE) // max(2, len(bank)), 2 * weight.numel())
         most_rows = max(1, budget // (widest * columns))

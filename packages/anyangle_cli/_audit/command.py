@@ -97,14 +97,10 @@ class AuditCommand:
     def _source(self, subject: Subject) -> list[str]:
         """The arguments that open its model."""
         name = next(name for name in sorted(self.models, key=len, reverse=True) if subject.model.name.startswith(name))
-        files = [
-            each
-            for option in ("weights", "classes")
-            if (path := getattr(self.request, option))
-            for each in (f"--{option}", str(path))
-        ]
+        idle = "--size" if subject.model.task == "masks" else None  # It sets only the audit's own crops.
+        options = [word for option in self.request.written if option[0] != idle for word in option]
         recipes = [each for text in self.recipes for each in ("--recipe", text)] if name != subject.model.name else []
-        return [name, *files, *recipes]
+        return [name, *options, *recipes]
 
     def _report(self, output: Output, subjects: Sequence[Subject], findings: Sequence[Finding]) -> None:
         examples, findings = _worst_images(subjects, findings)

@@ -49,8 +49,8 @@ def summary(findings: Sequence[Finding]) -> list[tuple[str, list[str]]]:
     return [
         *rows,
         ("equivariance lost at", [_lost_at(audit) for audit in audits]),
-        ("GFLOPs per image", [f"{audit.cost.flops / 1e9:.3g}" for audit in audits]),
-        ("ms per image", [f"{1000 * audit.cost.seconds:.3g}" for audit in audits]),
+        ("GFLOPs per image", [_three_digits(audit.cost.flops / 1e9) for audit in audits]),
+        ("ms per image", [_three_digits(1000 * audit.cost.seconds) for audit in audits]),
     ]
 
 
@@ -61,3 +61,7 @@ def _points(fraction: float) -> str:
 def _lost_at(audit: Audit) -> str:
     unknown = "not traced" if audit.measure == "AP" else "an unnamed step"
     return "nowhere" if audit.is_invariant else audit.first_inequivariant_layer or unknown
+
+
+def _three_digits(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,g}"

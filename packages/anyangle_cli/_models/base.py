@@ -38,6 +38,8 @@ class Request:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     bands: Bands = field(default_factory=Bands)
+    written: Sequence[tuple[str, str]] = ()
+    """The options that say all this, each with its value."""
 
 
 class Model:

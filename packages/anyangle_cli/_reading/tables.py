@@ -144,6 +144,8 @@ def _is_remark(cells: Sequence[str], files_at: int, images: _Images) -> bool:
 
 def _label_column(header: Sequence[str] | None, rows: Sequence[Row], files_at: int, column: str | None) -> int:
     filled = [place for place in range(len(rows[0][1])) if place != files_at and any(row[1][place] for row in rows)]
+    if not filled:
+        raise ValueError("its column of labels is empty.")
     titles = {place: header[place] if header and header[place] else str(place + 1) for place in filled}
     if column is not None:
         found = [place for place in filled if column.casefold() in (titles[place].casefold(), str(place + 1))]
