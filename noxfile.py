@@ -1,4 +1,4 @@
-"""`nox` builds three environments, checks the code and runs the tests."""
+"""`nox` checks the code, runs the tests in three environments, and builds the docs."""
 
 import os
 import shutil
@@ -21,6 +21,13 @@ def tests(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     run_tests(session)
+
+
+@nox.session(python="3.15", reuse_venv=True)
+def docs(session: nox.Session) -> None:
+    """Build the manual into `site`. A warning fails it."""
+    session.install(*nox.project.dependency_groups(nox.project.load_toml(), "docs"))
+    session.run("zensical", "build", "--clean", "--strict")
 
 
 @nox.session(python="3.15", reuse_venv=True)
