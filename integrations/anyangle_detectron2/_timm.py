@@ -32,8 +32,8 @@ def timm_backbone(
     """Any timm model with feature maps, as a Detectron2 backbone.
 
     Args:
-        pixel_mean, pixel_std, input_format: The detector's own. The backbone converts from them to the
-            normalisation and channel order that timm's weights were trained with.
+        pixel_mean: The detector's own, as are `pixel_std` and `input_format`. The backbone converts from them to
+            the normalisation and channel order that timm's weights were trained with.
         out_features: Levels, named by stride as in Detectron2's ResNet: `"stem"` is 2, `"res2"` is 4, and so on.
         norm: What becomes of BatchNorm layers: `"FrozenBN"`, `"BN"` or `"SyncBN"`.
         freeze_at: 1 freezes the stem, 2 everything up to `"res2"`, and so on.

@@ -14,6 +14,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 import reference
 from anyangle import FME, FRPC, Route, convert_model, describe, from_pretrained
+from anyangle.extend import takes_any_layout
 from reference import turn
 from support import lively
 
@@ -136,3 +137,14 @@ def test_torch_fx_is_refused_with_what_works():
         convert_model(extractor, FME())
     model = copy.deepcopy(convert_model(torch.nn.Sequential(extractor), FME())).train().eval()
     assert_close(model(turn(images)), turned(model(images)))
+
+
+@pytest.mark.parametrize(
+    "decoder", ["Unet", "UnetPlusPlus", "FPN", "Linknet", "PSPNet", "DeepLabV3Plus", "UPerNet", "Segformer"]
+)
+def test_the_decoders_that_run_channels_last_give_the_same_there(decoder):
+    model, images = smp.create_model(decoder, "tu-test_resnet", None).eval(), torch.randn(2, 3, 64, 96)
+    assert takes_any_layout(model)
+    torch.testing.assert_close(
+        model(images.contiguous(memory_format=torch.channels_last)), model(images), atol=1e-4, rtol=0
+    )

@@ -17,7 +17,7 @@ from anyangle._structure import is_a, matches, pools_to_one_cell
 HOSTS = (Detectron2(), Timm(), Torchvision(), HuggingFace(), SegmentationModels(), Ultralytics())
 _USERS = Host()
 _GLOBAL_POOLS = tuple(pool for host in HOSTS for pool in host.global_pools)
-_ANY_LAYOUT = ("torch.nn.*", *(package for host in HOSTS if host.runs_in_any_layout for package in host.packages))
+_ANY_LAYOUT = ("torch.nn.*", *(package for host in HOSTS for package in host.any_layout))
 CHECKPOINTING_FLAGS = tuple(host.checkpointing_flag for host in HOSTS if host.checkpointing_flag)
 INPUT_LAYOUTS = {name: layout for host in HOSTS for name, layout in host.input_layouts.items()}
 

@@ -44,8 +44,8 @@ class Host:
     """The qualified names of its models' classes or their bases. No host is imported to match them."""
     packages: tuple[str, ...] = ()
     """Where the code of its own modules lies."""
-    runs_in_any_layout = False
-    """Whether its modules run on channels-last tensors. Other code may `view` its maps."""
+    any_layout: tuple[str, ...] = ()
+    """The packages whose modules run on channels-last tensors. Other code may `view` its maps."""
     names_its_heads = False
     """Whether a dropout that is not named like a part of a head is none."""
     global_pools: tuple[str, ...] = ()

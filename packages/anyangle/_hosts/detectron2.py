@@ -14,7 +14,7 @@ from anyangle._views.grids import Lattice
 
 class Detectron2(Host):
     classes = packages = ("detectron2.*",)
-    runs_in_any_layout = True
+    any_layout = packages
 
     def is_stock(self, model: nn.Module) -> bool:
         """Whoever wrote a backbone, its interface says what it gives."""

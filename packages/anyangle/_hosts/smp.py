@@ -12,6 +12,7 @@ from anyangle._hosts.base import HOW_TO_OPEN, WHOLE, Host, Place
 from anyangle._structure import Modules, is_a
 
 _MODELS = ("segmentation_models_pytorch.base.model.SegmentationModel",)
+_VIEWLESS_DECODERS = ("unet", "unetplusplus", "fpn", "linknet", "pspnet", "deeplabv3", "upernet", "segformer")
 
 
 class SavesConverted(Graft):
@@ -28,6 +29,12 @@ class SavesConverted(Graft):
 class SegmentationModels(Host):
     classes = ("segmentation_models_pytorch.*",)
     packages = (*classes, "timm.*", "torchvision.*")
+    any_layout = (
+        "segmentation_models_pytorch.base.*",
+        *(f"segmentation_models_pytorch.decoders.{name}.*" for name in _VIEWLESS_DECODERS),
+        *(f"segmentation_models_pytorch.encoders.{name}" for name in ("resnet", "timm_universal")),
+        "torchvision.models.resnet",
+    )
 
     def backbones(self, model: nn.Module) -> list[str] | None:
         return ["encoder"] if is_a(model, _MODELS) else None

@@ -62,7 +62,8 @@ def named_network(name: str, channels: int, is_pretrained: bool) -> nn.Module:
 
 class Timm(Host):
     classes = packages = ("timm.*", "anyangle_timm.*")
-    runs_in_any_layout = names_its_heads = True
+    any_layout = packages
+    names_its_heads = True
     global_pools = ("timm.*.SelectAdaptivePool2d", "timm.*.FastAdaptive*Pool")
     checkpointing_flag = "grad_checkpointing"
 

@@ -52,6 +52,8 @@ def merge_objects(
 def _group(boxes: Tensor, labels: Tensor, votes: Tensor, view_of: Tensor, iou_threshold: float) -> Tensor:
     """A row of indices for each object: its leading detection, and then at most one from each other view, or -1."""
     order = votes.argsort(descending=True, stable=True)
+    if view_of[0] == view_of[-1]:
+        return order[:, None]
     boxes, labels, view_of = boxes.cpu()[order], labels[order], view_of[order]
     matches = (box_ious(boxes, boxes) > iou_threshold) & (labels[:, None] == labels) & (view_of[:, None] != view_of)
     candidates: list[list[int]] = [[] for _ in order]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from anyangle._engine.frames import own_frame
 from anyangle._objects.values import Objects
 from anyangle._tensors import Pair
 from anyangle._tiling.grid import Read, Tiles
-from anyangle._views.boxes import axes_of, box_corners, box_ious, enclosing_boxes, mask_boxes, move_boxes
+from anyangle._views.boxes import axes_of, box_corners, enclosing_boxes, mask_boxes, move_boxes, upright_ious
 from anyangle._views.points import inverse, move_points
 from anyangle._views.sets import View
 from anyangle._views.warp import size_in_view, turn_maps
@@ -102,7 +102,7 @@ def _spans(tiles: Tiles, length: int) -> list[slice]:
 
 
 def _lie_within(boxes: Tensor, window: Tensor) -> Tensor:
-    return (boxes[:, :2] >= window[:2]).all(1) & (boxes[:, 2:] <= window[2:]).all(1)
+    return ((boxes[..., :2] >= window[..., :2]) & (boxes[..., 2:] <= window[..., 2:])).all(-1)
 
 
 class _Joiner:
@@ -111,34 +111,33 @@ class _Joiner:
         self.everything = Objects.joined([each.objects for each in found])
         counts = [len(each.objects) for each in found]
         self.members = torch.arange(sum(counts)).split(counts)
-        self.tile_of = torch.repeat_interleave(torch.tensor(counts)).tolist()
+        self.tiles = torch.repeat_interleave(torch.tensor(counts))
+        self.tile_of = self.tiles.tolist()
         self.boxes = enclosing_boxes(self.everything.fields["boxes"])
-        self.is_whole = torch.cat(
-            [_lie_within(self.boxes[own], each) for own, each in zip(self.members, interiors, strict=True)]
-        )
+        self.is_whole = _lie_within(self.boxes, interiors[self.tiles])
 
-    def _neighbours(self) -> Iterator[tuple[int, int, Tensor]]:
-        """Pairs of tiles, and the pixels that both see. Tiles that only touch share the strip along their border."""
-        for tile, window in enumerate(self.windows):
-            low, high = self.windows[:, :2].maximum(window[:2]), self.windows[:, 2:].minimum(window[2:])
-            for other in (low <= high).all(1).nonzero()[:, 0].tolist():
-                if other > tile:
-                    yield tile, other, torch.cat((low[other], high[other])).double()
+    def _links_from(self, tile: int, is_sliver: Tensor) -> list[tuple[float, int, int]]:
+        """Pairs of its detections and a later neighbour's that are one object. It marks its slivers too."""
+        window, ours = self.windows[tile], self.members[tile]
+        # The pixels that two tiles both see. Tiles that only touch share the strip along their border.
+        shared = torch.cat((self.windows[:, :2].maximum(window[:2]), self.windows[:, 2:].minimum(window[2:])), 1)
+        beside = (shared[:, :2] <= shared[:, 2:]).all(1).nonzero()[:, 0]
+        is_sliver[ours] = ~self.is_whole[ours] & _lie_within(self.boxes[ours, None], self.interiors[beside]).any(1)
+        theirs = torch.cat([ours[:0], *(self.members[other] for other in beside.tolist() if other > tile)])
+        labels, scores = self.everything.labels, self.everything.scores
+        rows, columns = (labels[ours, None] == labels[theirs]).nonzero().unbind(1)
+        pairs = torch.stack((ours[rows], theirs[columns]))
+        ious = upright_ious(*self._seen_in(pairs, shared[self.tiles[pairs[1]]].double()))
+        # Of two candidates, the one with the like score is the same detection.
+        strength, is_same = ious * scores[pairs].amin(0), ious > _SAME_OBJECT
+        return list(zip((-strength[is_same]).tolist(), *pairs[:, is_same].tolist(), strict=True))
 
     def _groups(self) -> list[list[int]]:
         """Each has at most one detection from each tile. A lone sliver of what another tile saw whole is left out."""
-        links: list[tuple[float, int, int]] = []
-        labels, is_sliver = self.everything.labels, torch.zeros_like(self.is_whole)
-        for tile, other, shared in self._neighbours():
-            ours, theirs = self.members[tile], self.members[other]
-            for own, beside in ((ours, other), (theirs, tile)):
-                is_sliver[own] |= ~self.is_whole[own] & _lie_within(self.boxes[own], self.interiors[beside])
-            ious = box_ious(*(self._seen_in(each, shared) for each in (ours, theirs)))
-            rows, columns = ((ious > _SAME_OBJECT) & (labels[ours, None] == labels[theirs])).nonzero().unbind(1)
-            # Of two candidates, the one with the like score is the same detection.
-            scores = self.everything.scores
-            strength = ious[rows, columns] * scores[ours[rows]].minimum(scores[theirs[columns]])
-            links += zip((-strength).tolist(), ours[rows].tolist(), theirs[columns].tolist(), strict=True)
+        is_sliver = torch.zeros_like(self.is_whole)
+        links = [
+            link for tile, own in enumerate(self.members) if len(own) for link in self._links_from(tile, is_sliver)
+        ]
         group_of = [[index] for index in range(len(self.tile_of))]
         for _, one, another in sorted(links):
             first, second = group_of[one], group_of[another]
@@ -152,12 +151,12 @@ class _Joiner:
         ]
 
     def _seen_in(self, members: Tensor, shared: Tensor) -> Tensor:
-        """Their boxes within a window. Across a window of no width, a box that reaches it has a width of one."""
-        boxes, is_flat = self.boxes[members], (shared[2:] == shared[:2]).double()
+        """Each box within its window. Across a window of no width, a box that reaches it has a width of one."""
+        boxes, low, high = self.boxes[members], shared[:, :2], shared[:, 2:]
+        is_flat = (high == low).double()
         reach = is_flat * 2 * max(2.0, _NEAR_THE_EDGE * float((self.windows[0, 2:] - self.windows[0, :2]).max()))
-        is_near = (boxes[:, :2] <= shared[2:] + reach) & (boxes[:, 2:] >= shared[:2] - reach)
-        clipped = boxes.clamp(shared[:2].repeat(2), shared[2:].repeat(2))
-        return torch.cat((clipped[:, :2], clipped[:, 2:] + is_flat * is_near), 1)
+        is_near = (boxes[..., :2] <= high + reach) & (boxes[..., 2:] >= low - reach)
+        return torch.cat((boxes[..., :2].clamp(low, high), boxes[..., 2:].clamp(low, high) + is_flat * is_near), -1)
 
     def joined(self) -> SceneObjects:
         scores, is_whole = self.everything.scores.tolist(), self.is_whole.tolist()

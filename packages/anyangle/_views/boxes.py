@@ -67,16 +67,23 @@ def mask_boxes(masks: Tensor) -> Tensor:
 def box_ious(first: Tensor, second: Tensor) -> Tensor:
     """Intersection over union, of each of the first boxes with each of the second."""
     a, b = enclosing_boxes(first), enclosing_boxes(second)
-    shared = (a[:, None, 2:].minimum(b[:, 2:]) - a[:, None, :2].maximum(b[:, :2])).clamp(min=0).prod(2)
+    ious = upright_ious(a[:, None], b)
     if first.shape[1] == 5:
-        rows, columns = shared.nonzero().unbind(1)
-        shared[rows, columns] = _shared_areas(box_corners(first)[rows], box_corners(second)[columns])
-    return shared / (_areas(first)[:, None] + _areas(second) - shared).clamp(min=1e-12)
+        rows, columns = ious.nonzero().unbind(1)
+        shared = _shared_areas(box_corners(first)[rows], box_corners(second)[columns])
+        own, other = (boxes.cpu().double()[:, 2:4].prod(1) for boxes in (first, second))
+        ious[rows, columns] = _over_union(shared, own[rows], other[columns])
+    return ious
 
 
-def _areas(boxes: Tensor) -> Tensor:
-    boxes = boxes.cpu().double()
-    return (boxes[:, 2:4] - boxes[:, :2] if boxes.shape[1] == 4 else boxes[:, 2:4]).prod(1)
+def upright_ious(first: Tensor, second: Tensor) -> Tensor:
+    """Of boxes (..., 4) that broadcast against each other."""
+    shared = (first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])).clamp(min=0).prod(-1)
+    return _over_union(shared, *((boxes[..., 2:] - boxes[..., :2]).prod(-1) for boxes in (first, second)))
+
+
+def _over_union(shared: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    return shared / (first + second - shared).clamp(min=1e-12)
 
 
 def _shared_areas(first: Tensor, second: Tensor) -> Tensor:
