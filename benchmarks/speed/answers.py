@@ -24,7 +24,7 @@ from benchmarks.tables import Row, ratio
 BATCH = 16
 PHOTOS = {(500, 375): 10 * BATCH, (4032, 3024): 2 * BATCH}
 CLASSIFIERS = ("resnet18", "resnet18_fme", "resnet50")
-SCENES = ((1, 700, 900, 256), (1, 1500, 1900, 512), (4, 300, 300, 128))
+SCENES = ((1, 700, 900, 256), (1, 1200, 1300, 512), (4, 300, 300, 128))
 """Images, their height and width, and a tile's side."""
 
 

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from anyangle._conv.dft import DftConv
+from anyangle._conv.pooled import CROWDED
 from anyangle._onednn import Geometry
 
 
 class FusedForward(DftConv):
     """All terms are groups of channels in one map, so that one call mixes them."""
+
+    forward_tile = CROWDED
 
     def bank(self, weight: Tensor) -> Tensor:
         return super().bank(weight).flatten(0, 1)[None]

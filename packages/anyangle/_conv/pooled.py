@@ -13,8 +13,10 @@ from anyangle._onednn import Filters, Geometry
 from anyangle._tensors import Pair, at_least_float32, even_step, is_traced, keep_freed_pages
 
 # Elements in all the terms of a tile. On a CPU, larger ones fault in fresh pages, and smaller ones cost calls.
-_CPU_TILE = 6 << 20
+_CPU_TILE = 10 << 20
 _ACCELERATOR_TILE = 1 << 28
+CROWDED = 0.6
+"""The part of a tile for a step that holds all terms and all products at once."""
 
 Index = tuple[slice, ...]
 Bank = Sequence[Filters]
@@ -60,6 +62,8 @@ class PooledConv:
     dilation: Pair
     groups: int
 
+    forward_tile = 1.0
+
     def bank(self, weight: Tensor) -> Tensor:
         """(terms, filters, channels in a group, rows, columns)."""
         raise NotImplementedError
@@ -85,7 +89,7 @@ class PooledConv:
 
     def pool(self, pixels: Tensor, bank: Bank, find_winners: bool) -> list[Tensor]:
         tiles = []
-        for source, _ in self.tiles(pixels, bank):
+        for source, _ in self.tiles(pixels, bank, self.forward_tile):
             products = (
                 channels_last(filters(channels_first(term.to(pixels.dtype))))
                 for term, filters in zip(self.expand(pixels[source]), bank, strict=True)
@@ -109,7 +113,7 @@ class PooledConv:
         stride, padding, dilation, groups = self.term_geometry()
         geometry = (None, stride, padding, dilation, False, (0, 0), groups, (grad_pixels is not None, for_bank, False))
         totals: list[Tensor] = []
-        for source, target in self.tiles(pixels, bank):
+        for source, target in self.tiles(pixels, bank, CROWDED):
             grads = [
                 torch.ops.aten.convolution_backward(
                     channels_first(grad.to(pixels.dtype)),
@@ -138,7 +142,7 @@ class PooledConv:
     def reach(self, axis: int) -> int:
         return (self.size - 1) * self.dilation[axis] + 1
 
-    def tiles(self, pixels: Tensor, bank: Bank) -> Iterator[tuple[Index, Index]]:
+    def tiles(self, pixels: Tensor, bank: Bank, part: float) -> Iterator[tuple[Index, Index]]:
         """Indices into the input and the output, in the output's order: whole images, or bands of one."""
         everything = (slice(None),)
         if is_traced() or pixels.numel() == 0:
@@ -149,7 +153,8 @@ class PooledConv:
         weight = bank[0].weight
         widest = max(len(weight), weight.shape[1] * bank[0].geometry.groups)
         # Each tile reads the whole bank, so a large bank needs large tiles to pay for it.
-        budget = max((_CPU_TILE if pixels.is_cpu else _ACCELERATOR_TILE) // max(2, len(bank)), 2 * weight.numel())
+        elements = int(part * _CPU_TILE) if pixels.is_cpu else _ACCELERATOR_TILE
+        budget = max(elements // max(2, len(bank)), 2 * weight.numel())
         most_rows = max(1, budget // (widest * columns))
         band, images = even_step(rows, most_rows), even_step(pixels.shape[0], max(1, most_rows // rows))
         for first in range(0, pixels.shape[0], images):
