@@ -283,6 +283,7 @@ def finding(name, upright, quarters, between, control=None, flops=1.0, error=0.0
             ["loses 40.0 points at quarter", "convert a", "--recipe Route.", "train a"],
             ["use a", "Blank", "by=agreement"],
         ),
+        ([finding("a", 0.9, 0.7, 0.9, error=0.25, agreeing=0.8)], ["If these images have an 'up'"], ["no 'up'"]),
         ([finding("a", 0.9, 0.895, 0.9, agreeing=0.8)], ["changes 20.0%", "no 'up'", "by=agreement"], ["train"]),
         ([finding("a", 0.9, 0.88, 0.85, error=0.05)], ["needs no change"], ["train", "convert"]),
         ([finding("a", 0.9, 0.9, 0.5)], ["loses 20.0 points to turning", "train a"], ["convert"]),

@@ -84,7 +84,8 @@ def _next_steps(finding: Finding) -> list[str]:
             f"exact there: {routed}"
         )
     elif not finding.audit.is_invariant and changes > _NEGLIGIBLE:
-        verdict = ", and no turn is better: they have no 'up'" if finding.audit.accuracy else ""
+        is_level = finding.audit.accuracy and at_quarters <= _NEGLIGIBLE  # A larger loss may be real, on few images.
+        verdict = ", and no turn is better: they have no 'up'" if is_level else ""
         advice.append(
             f"{name} changes {changes:.1%} of its answers at quarter turns{verdict}. To make it exact there: {merged}"
         )
