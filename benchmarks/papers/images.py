@@ -79,7 +79,7 @@ class ClassFolders:
         files = folder.files
         labels = folder.labels({name: index for index, name in enumerate(self.classes)})
         if self.in_memory:
-            return InMemory(_pixels(folder.root, tuple(files), self.side), torch.tensor(labels), change)
+            return InMemory(pixels_of(folder.root, tuple(files), self.side), torch.tensor(labels), change)
         steps = [_fitted(self.side)]
         if change:
             steps += [rand_augment(change.randaugment)] if change.randaugment else []
@@ -96,6 +96,6 @@ def _fitted(side: int) -> transforms.Compose:
 
 
 @functools.cache
-def _pixels(root: Path, files: tuple[str, ...], side: int) -> Tensor:
+def pixels_of(root: Path, files: tuple[str, ...], side: int) -> Tensor:
     fit = _fitted(side)
     return torch.from_numpy(np.stack([np.asarray(fit(read_image(root / file))) for file in files]))

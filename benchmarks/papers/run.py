@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 import ensemble
+import methods
 import mnist_rot
 import zeiler_fergus
 from anyangle_cli._errors import CommandError
@@ -13,14 +14,14 @@ from anyangle_cli._training.loop import start_accelerator
 from steps import Steps
 from tables import print_time
 
-EXPERIMENTS = {module.__name__: module for module in (ensemble, mnist_rot, zeiler_fergus)}
+EXPERIMENTS = {module.__name__: module for module in (ensemble, methods, mnist_rot, zeiler_fergus)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path, help="a file in configs/")
     parser.add_argument("protocol", help="a protocol in that file: full or reduced")
-    parser.add_argument("--data", type=Path, required=True, help="mnist.npz, or a folder with train/ and test/")
+    parser.add_argument("--data", type=Path, required=True, help="mnist.npz, or a folder of images")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--workers", type=int, default=0, help="processes that read images")
@@ -31,7 +32,8 @@ def main() -> None:
         parser.error(f"the protocols of {arguments.config} are {', '.join(config['protocols'])}")
     protocol = config["protocols"][arguments.protocol]
     experiment = EXPERIMENTS[config["experiment"]]
-    paper = config["paper"].get(arguments.dataset or next(iter(config["paper"])), {})
+    figures = config.get("paper", {})
+    paper = figures.get(arguments.dataset or next(iter(figures), None), {})
     steps = Steps(arguments.out, start_accelerator(protocol["precision"]), arguments.workers)
     try:
         steps.hold_to(protocol)

@@ -164,3 +164,26 @@ def test_swaps_count_sixes_and_nines_alone(module):
     labels, answers = torch.tensor([[6, 9, 6, 9, 7, 6, 1, 1], [9, 6, 6, 9, 9, 8, 1, 1]])
     found = module("mnist_rot").scores(nn.PReLU(), torch.eye(10)[answers], labels)
     assert (found["top1"], found["swaps"]) == (4 / 8, 2 / 8)
+
+
+def test_each_method_trains_and_is_tested(run, tmp_path):
+    colour_folder(tmp_path / "data", each=10)
+    protocol = CONFIGS["aerial"]["protocols"]["reduced"] | {
+        "network": {"model_name": "test_resnet"},
+        "augmentation": {"side": 32},
+        "training": {"batch_size": 2},
+        "sizes": [{"shots": 2, "steps": 4, "rows": CONFIGS["aerial"]["protocols"]["reduced"]["sizes"][0]["rows"]}],
+    }
+    rows = [line.split(" | ") for line in run("aerial", protocol, tmp_path / "data", 0).splitlines() if "× |" in line]
+    assert len(rows) == 15
+    exact = [row for row in rows if row[1] != "as trained" or "FME" in row[0] or "content" in row[0]]
+    assert len(exact) == 12
+    assert all(upright == turned for _, _, _, _, upright, turned, *_ in exact)
+
+
+def test_the_methods_never_train_on_what_they_are_scored_on(module):
+    labels = torch.arange(200) // 50
+    parts, other = (module("methods").split(labels, 10, seed) for seed in (0, 1))
+    assert labels[parts["train"]].bincount().tolist() == [10] * 4
+    assert len({*parts["train"], *parts["validation"], *parts["test"]}) == 40 + 40 + 60
+    assert (other["test"] == parts["test"], other["train"] == parts["train"]) == (True, False)
