@@ -13,6 +13,7 @@ TABLES = {
     "layers": "layers.eager",
     "models": "models.eager",
     "huge-pages": "models.huge_pages",
+    "half": "half.table",
     "memory": "resources.memory",
     "scaling": "resources.scaling",
     "setup": "resources.setup",

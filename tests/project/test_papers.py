@@ -10,6 +10,7 @@ import pytest
 import torch
 import yaml
 from accelerate.state import AcceleratorState
+from PIL import Image
 from scipy import ndimage
 from torch import nn
 
@@ -183,7 +184,30 @@ def test_each_method_trains_and_is_tested(run, tmp_path):
 
 def test_the_methods_never_train_on_what_they_are_scored_on(module):
     labels = torch.arange(200) // 50
-    parts, other = (module("methods").split(labels, 10, seed) for seed in (0, 1))
+    parts, other = (module("little_data").split(labels, 10, seed) for seed in (0, 1))
     assert labels[parts["train"]].bincount().tolist() == [10] * 4
     assert len({*parts["train"], *parts["validation"], *parts["test"]}) == 40 + 40 + 60
     assert (other["test"] == parts["test"], other["train"] == parts["train"]) == (True, False)
+
+
+def test_the_methods_on_masks(run, tmp_path):
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+        for number in range(10):
+            pixels = np.random.default_rng(number).integers(256, size=(40, 40), dtype=np.uint8)
+            Image.fromarray(pixels).save(tmp_path / folder / f"{number}.png")
+    protocol = CONFIGS["membranes"]["protocols"]["reduced"] | {
+        **{"side": 40, "training_crop": 32, "test_crop": 32, "training": {"batch_size": 2}},
+        "network": {"encoder_name": "tu-test_resnet", "encoder_weights": None, "decoder_channels": [4] * 5},
+        "sizes": [{"shots": 7, "steps": 2, "rows": ["plain"]}],
+    }
+    run("membranes", protocol, tmp_path, 0)
+    plain, by_ttach, ours = (
+        {
+            key: json.loads((tmp_path / f"out/seed0/7/plain.{form}.{key}.json").read_text())["loss"]
+            for key in ("upright", "quarters")
+        }
+        for form in range(3)
+    )
+    assert plain["upright"] != pytest.approx(plain["quarters"], abs=1e-6)
+    assert [ours["upright"], ours["quarters"]] == pytest.approx([by_ttach["upright"]] * 2, abs=1e-6)

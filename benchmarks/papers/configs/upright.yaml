@@ -4,6 +4,7 @@ experiment: methods
 protocols:
   reduced:
     precision: fp32
+    task: digits
     most: 5000
     network: {model_name: digit_net, stem: 24, stages: [[32, 32, 32, 32]], drop_rate: 0.2}
     training: {batch_size: 32, lr: 0.01, transform: none}
