@@ -73,19 +73,22 @@ def _tested(model: nn.Module, form: str, task: Task) -> nn.Module:
 
 def run(protocol: Mapping[str, Any], data: Path, steps: Steps, seed: int) -> None:
     for size in protocol["sizes"]:
-        task = TASKS[protocol.get("task", "scenes")](protocol, data, size["shots"], seed)
+        task = TASKS[protocol["task"]](protocol, data, size["shots"], seed)
         rows = task.rows
         validation, test = (Drawn(task.plain, rows[part], 2 * len(rows[part])) for part in ("validation", "test"))
         once = Drawn(task.plain, rows["test"], len(rows["test"]))
         for row in size["rows"]:
             name, method = f"seed{seed}/{size['shots']}/{row}", protocol["methods"][row]
+            forms = method.get("tests", ["as trained"])
+            if (steps.out / f"{name}.{len(forms) - 1}.any.json").exists():  # Its checkpoints may be deleted by now.
+                continue
             model = task.build(**method.get("network", {}))
             for number, phase in enumerate(method["phases"]):
                 model, settings = _as(model, phase.get("recipes", ())), protocol["training"] | phase.get("training", {})
                 count = round(phase["length"] * size["steps"]) * settings["batch_size"]
                 shown = Drawn(task.augmented, rows["train"], count, phase.get("copies", 1))
                 steps.train(f"{name}.{number}", model, shown, settings | {"epochs": 1, "seed": seed})
-            for number, form in enumerate(method.get("tests", ["as trained"])):
+            for number, form in enumerate(forms):
                 tested = _tested(model, form, task)
                 sets = (validation, "B"), (once, "none"), (Turned(once), "none"), (test, "B")
                 for column, (examples, transform) in zip(COLUMNS, sets, strict=True):

@@ -3,6 +3,7 @@ experiment: methods
 protocols:
   reduced: &reduced
     precision: fp32
+    task: scenes
     network: {model_name: resnet18.a1_in1k, pretrained: true}
     augmentation: {side: 64, padding: 6, flip: true}
     training: {batch_size: 32}  # The rest are the defaults of `anyangle train`.
