@@ -10,7 +10,10 @@ CONDA = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
 
 def run_tests(session: nox.Session, *arguments: str) -> None:
     # Small tensors gain little from threads, so each core gets a process instead.
-    session.run("pytest", "-n", "auto", "--maxprocesses=4", *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    env = {"OMP_NUM_THREADS": "1"}
+    if timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # Mirrors ask for decades, which overflows in httpcore2 2.19.
+        env["HF_HUB_ETAG_TIMEOUT"] = str(min(int(timeout), 86400))
+    session.run("pytest", "-n", "auto", "--maxprocesses=4", *arguments, *session.posargs, env=env)
 
 
 @nox.session(python="3.14", reuse_venv=True)
