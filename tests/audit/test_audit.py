@@ -236,3 +236,11 @@ def test_spread_angles_take_nine_passes_and_the_worst_get_their_whole_curve():
     assert sum(rows) == 30 * 9 + 2 * 32 + counting_flops + finding_the_layer
     for image in found.worst:
         assert image.probabilities == pytest.approx(audit(model, images[[image.index]], 32).worst[0].probabilities)
+
+
+def test_a_routes_arithmetic_is_not_that_of_its_first_image():
+    images = torch.randn(8, 2, 6, 6)
+    images[0] = 1  # Its views tie, so all four run.
+    plain = audit(network(), [images], 4).cost.flops
+    routed = convert_model(network(), Route(by="content"), example=images)
+    assert audit(routed, [images], 4).cost.flops == pytest.approx(plain * (4 + 7) / 8, rel=0.2)

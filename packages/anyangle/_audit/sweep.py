@@ -21,6 +21,7 @@ from anyangle._batches import checked_batches
 from anyangle._engine.run import Engine, Run
 from anyangle._hosts import takes_any_layout
 from anyangle._operations import count_operations
+from anyangle._recipes import Route
 from anyangle._surgery.calibrate import in_eval_mode
 from anyangle._surgery.converted import Converted, forward_signature
 from anyangle._surgery.plan import views_plan
@@ -30,6 +31,8 @@ from anyangle._views.sets import MOST_VIEWS, View, turned
 from anyangle._views.warp import apply_view
 
 _FLOAT32_TOLERANCE = 1e-3
+_ROUTED_EXAMPLES = 16
+"""A route's arithmetic depends on the image, so it is the mean of these."""
 
 
 def check_angles(angles: object) -> None:
@@ -101,7 +104,9 @@ class Sweep:
         with in_eval_mode(self.model):
             batch = _Batch(self, inputs, labels, first_index)
             if self.totals is None:
-                self.example, self.has_masks = inputs.rows(slice(1)).with_tensors(torch.clone), batch.has_masks
+                plan = views_plan(self.model._anyangle_plans) if isinstance(self.model, Converted) else None
+                count = _ROUTED_EXAMPLES if plan is not None and isinstance(plan.recipe, Route) else 1
+                self.examples, self.has_masks = inputs.rows(slice(count)).with_tensors(torch.clone), batch.has_masks
         self.join(batch.totals())
 
     def join(self, totals: Totals) -> None:
@@ -121,8 +126,9 @@ class Sweep:
             raise ValueError("audit got no images: batches is empty.")
         is_invariant = totals.largest_change <= totals.tolerance * totals.largest_spread
         with in_eval_mode(self.model):
-            operations = count_operations(self.example.with_tensors(torch.clone).call, self.model)
-            layer = None if is_invariant else first_inequivariant_layer(self.model, self.example, totals.tolerance)
+            examples, first = self.examples.with_tensors(torch.clone), self.examples.rows(slice(1))
+            operations = count_operations(examples.call, self.model) // examples.count
+            layer = None if is_invariant else first_inequivariant_layer(self.model, first, totals.tolerance)
         tilts = torch.tensor(
             [[self.views.index(View(False, turns, tilt)) for turns in range(4)] for tilt in self.tilts]
         )
