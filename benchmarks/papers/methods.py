@@ -65,6 +65,10 @@ def _as(model: nn.Module, recipes: Sequence[str]) -> nn.Module:
     return convert_model(revert_model(model), *map(parse_recipe, recipes)) if recipes else model
 
 
+def _forms(method: Mapping[str, Any]) -> Sequence[str]:
+    return method.get("tests", ["as trained"])
+
+
 def _tested(model: nn.Module, form: str, task: Task) -> nn.Module:
     if form == "ttach":
         return task.ttach(model, ttach.Compose([ttach.Rotate90([0, 90, 180, 270])]))
@@ -79,7 +83,7 @@ def run(protocol: Mapping[str, Any], data: Path, steps: Steps, seed: int) -> Non
         once = Drawn(task.plain, rows["test"], len(rows["test"]))
         for row in size["rows"]:
             name, method = f"seed{seed}/{size['shots']}/{row}", protocol["methods"][row]
-            forms = method.get("tests", ["as trained"])
+            forms = _forms(method)
             if (steps.out / f"{name}.{len(forms) - 1}.any.json").exists():  # Its checkpoints may be deleted by now.
                 continue
             model = task.build(**method.get("network", {}))
@@ -101,7 +105,7 @@ def report(protocol: Mapping[str, Any], out: Path, paper: Mapping[str, Any]) -> 
         for row in size["rows"]:
             method, name = protocol["methods"][row], f"*/{size['shots']}/{row}"
             histories = [read(out, f"{name}.{number}.history") for number in range(len(method["phases"]))]
-            for number, form in enumerate(method.get("tests", ["as trained"])):
+            for number, form in enumerate(_forms(method)):
                 if tests := read(out, f"{name}.{number}.any"):
                     scores = [
                         [each[protocol.get("score", "top1")] for each in read(out, f"{name}.{number}.{key}")]

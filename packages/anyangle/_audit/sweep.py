@@ -23,8 +23,7 @@ from anyangle._hosts import takes_any_layout
 from anyangle._operations import count_operations
 from anyangle._recipes import Route
 from anyangle._surgery.calibrate import in_eval_mode
-from anyangle._surgery.converted import Converted, forward_signature
-from anyangle._surgery.plan import views_plan
+from anyangle._surgery.converted import forward_signature, views_plan_of
 from anyangle._values.inputs import Inputs
 from anyangle._views.grids import size_of
 from anyangle._views.sets import MOST_VIEWS, View, turned
@@ -104,7 +103,7 @@ class Sweep:
         with in_eval_mode(self.model):
             batch = _Batch(self, inputs, labels, first_index)
             if self.totals is None:
-                plan = views_plan(self.model._anyangle_plans) if isinstance(self.model, Converted) else None
+                plan = views_plan_of(self.model)
                 count = _ROUTED_EXAMPLES if plan is not None and isinstance(plan.recipe, Route) else 1
                 self.examples, self.has_masks = inputs.rows(slice(count)).with_tensors(torch.clone), batch.has_masks
         self.join(batch.totals())
@@ -176,9 +175,8 @@ class _Batch:
 
     def _run_tilts(self, rows_at: dict[float, Tensor]) -> None:
         """Views a quarter turn apart lose the same pixels, so they share a control, and an exact model's answer."""
-        model = self.sweep.model
         # Another model may agree on upright images only, as one does that first sets them straight.
-        is_built_exact = isinstance(model, Converted) and views_plan(model._anyangle_plans) is not None
+        is_built_exact = views_plan_of(self.sweep.model) is not None
         is_exact = is_built_exact and self.change <= self.tolerance * self.spread
         for turns in range(1 if is_exact else 4):
             choice = [(View(False, turns, tilt), rows) for tilt, rows in rows_at.items()]

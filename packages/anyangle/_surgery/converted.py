@@ -151,7 +151,7 @@ def route_of(model: Converted) -> Any:
 
 def forward_signature(model: nn.Module) -> Signature:
     """With what the recipe says about the arguments."""
-    plan: Any = views_plan(model._anyangle_plans) if isinstance(model, Converted) else None
+    plan = views_plan_of(model)
     return signature_of(model, "forward", plan.recipe if plan else FME())
 
 
@@ -160,3 +160,8 @@ def converted_within(model: nn.Module) -> dict[str, Converted]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected an nn.Module, not a {type(model).__name__}.")
     return {name: module for name, module in model.named_modules() if isinstance(module, Converted)}
+
+
+def views_plan_of(model: object) -> Any:
+    """The plan of its `FME` or `Route`, or None."""
+    return views_plan(model._anyangle_plans) if isinstance(model, Converted) else None

@@ -17,8 +17,7 @@ from anyangle._hosts.base import WHOLE
 from anyangle._recipes import FME
 from anyangle._rerouting.stand_ins import without_entries
 from anyangle._surgery.calibrate import in_eval_mode
-from anyangle._surgery.converted import Converted, forward_signature
-from anyangle._surgery.plan import views_plan
+from anyangle._surgery.converted import forward_signature, views_plan_of
 from anyangle._surgery.plan_views import forward_engine
 from anyangle._values.inputs import as_inputs
 from anyangle._values.layouts import CHANNELS_FIRST, parse_layouts
@@ -26,13 +25,9 @@ from anyangle._values.nests import replaced
 from anyangle._views.sets import View, parse_views, views_name
 
 
-def _plan_of(model: object) -> Any:
-    return views_plan(model._anyangle_plans) if isinstance(model, Converted) else None
-
-
 def engine_of(model: nn.Module) -> Engine:
     """For the outputs of `forward`: as its conversion reads them, or else by its host's word and their axes."""
-    if (plan := _plan_of(model)) is not None:
+    if (plan := views_plan_of(model)) is not None:
         engine = forward_engine(model, plan)
         return replace(engine, found=engine.found | {"*": (*engine.found.get("*", ()), *CHANNELS_FIRST["*"])})
     found = parse_layouts(host_of(model).layouts(model))
@@ -60,7 +55,7 @@ def view_outputs(model: nn.Module, images: Any, views: str | Sequence[str] | Non
         raise TypeError(f"view_outputs needs a model that gives scores or maps, not a {type(model).__name__}.")
     with in_eval_mode(model):
         inputs = as_inputs(images, forward_signature(model))
-        if (plan := _plan_of(model)) is not None and plan.cover.is_pending:
+        if (plan := views_plan_of(model)) is not None and plan.cover.is_pending:
             inputs.with_tensors(torch.clone).call(model)  # It confirms the outputs' layouts.
         engine = engine_of(model)
         engine = engine if views is None else replace(engine, views=parse_views(views_name(views)))
@@ -80,7 +75,7 @@ def view_outputs(model: nn.Module, images: Any, views: str | Sequence[str] | Non
 
 
 def _without_ensemble(model: nn.Module) -> nn.Module:
-    plan = _plan_of(model)
+    plan = views_plan_of(model)
     return without_entries(model, {edit.name for edit in plan.edits}) if plan else model
 
 
@@ -88,7 +83,7 @@ def exact_frames(model: object) -> tuple[View, ...]:
     """The mirrors and quarter turns under which a model's outputs turn with the image, as plain maps do."""
     if isinstance(model, RunsViews):
         return frames_among(parse_views(model._anyangle_wrapper.views))
-    if (plan := _plan_of(model)) is None or plan.cover.align == "host":
+    if (plan := views_plan_of(model)) is None or plan.cover.align == "host":
         return ()
     is_partial = any(getattr(plan.recipe, option, None) for option in ("through", "layers", "directions"))
     return () if is_partial else frames_among(parse_views(plan.recipe.views))
@@ -96,7 +91,7 @@ def exact_frames(model: object) -> tuple[View, ...]:
 
 def is_mean_of_views(model: nn.Module) -> bool:
     """Whether its outputs are the mean of `view_outputs`."""
-    plan = _plan_of(model)
+    plan = views_plan_of(model)
     return (
         plan is not None and isinstance(plan.recipe, FME) and (plan.cover.place, plan.cover.reduce) == (WHOLE, "mean")
     )
