@@ -24,6 +24,8 @@ ROWS = {
 FINE_TUNED = {"plain, fine-tuned": AUGMENTED, "FME, fine-tuned": FME + AUGMENTED}
 """Digit rows that go on from the plain row's weights, as a user with a detector trained upright would."""
 FINE_TUNING_STEPS = 800
+LONG = {"plain, 3× the steps": ["SOLVER.MAX_ITER", 1200]}
+"""For blood cells: about as much arithmetic as the FME row."""
 WRAPPED = ["MODEL.ANYANGLE.WRAPPER.ENABLED", True]
 WRAPPERS = {
     "plain, wrapped": ("plain", WRAPPED),
@@ -44,26 +46,27 @@ TASKS = {
 
 
 def rows_of(task: str) -> list[str]:
-    return [*ROWS, *FINE_TUNED] if task == "digits" else [row for row in ROWS if "unaligned" not in row]
+    return [*ROWS, *FINE_TUNED] if task == "digits" else ["plain", "plain, augmented", "FME", *LONG]
 
 
-def config(work: Path, task: str, row: str) -> CfgNode:
+def config(work: Path, task: str, row: str, seed: int) -> CfgNode:
     row, wrapper = WRAPPERS.get(row, (row, []))
     cfg = add_anyangle_config(get_cfg())
     cfg.merge_from_file(config_file("faster_rcnn.yaml"))
     cfg.merge_from_file(str(Path(__file__).with_name("small.yaml")))
-    cfg.merge_from_list([FME[0], False, AUGMENTED[0], "none", *TASKS[task]])
-    cfg.merge_from_list((ROWS | FINE_TUNED)[row] + wrapper)
+    cfg.merge_from_list([FME[0], False, AUGMENTED[0], "none", *TASKS[task], "SEED", seed])
+    cfg.merge_from_list((ROWS | FINE_TUNED | LONG)[row] + wrapper)
+    folder = work / task / f"seed{seed}"
     if row in FINE_TUNED:
-        cfg.MODEL.WEIGHTS = str(work / task / "plain" / "model_final.pth")
+        cfg.MODEL.WEIGHTS = str(folder / "plain" / "model_final.pth")
         cfg.SOLVER.MAX_ITER = FINE_TUNING_STEPS
     cfg.DATASETS.TRAIN = (str(work / task / "data" / "train_0.json"),)
-    cfg.OUTPUT_DIR = str(work / task / row.replace(",", "").replace(" ", "_"))
+    cfg.OUTPUT_DIR = str(folder / row.replace(",", "").replace(" ", "_"))
     return cfg
 
 
-def trained(work: Path, task: str, row: str, *splits: str) -> tuple[CfgNode, nn.Module]:
-    cfg = config(work, task, row)
+def trained(work: Path, task: str, row: str, *splits: str, seed: int = 0) -> tuple[CfgNode, nn.Module]:
+    cfg = config(work, task, row, seed)
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (), tuple(str(work / task / "data" / f"{split}.json") for split in splits)
     cfg = fit_to_datasets(cfg)
     model = Trainer.build_model(cfg).eval()
