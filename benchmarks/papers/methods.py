@@ -1,10 +1,14 @@
 """Which method pays on little data: each is trained for a stated cost, and tested upright and turned."""
 
 import copy
-import statistics
+import functools
+import itertools
+import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
@@ -12,12 +16,18 @@ import ttach
 from torch import nn
 
 from anyangle import convert_model, revert_model
+from anyangle.extend import count_operations
 from anyangle_cli._arguments import parse_recipe
+from anyangle_cli._training.augment import turned_at_random
 from anyangle_cli._training.batches import Batch, Examples
 from little_data import TASKS, Task
 from steps import Steps
 from tables import print_table, read, spread
 
+sys.path.append(str(Path(__file__).parent.parent))
+from timing import median_milliseconds
+
+TIMED_IMAGES = 64
 COLUMNS = {
     "validation": "validation, all angles",
     "upright": "upright",
@@ -75,45 +85,93 @@ def _tested(model: nn.Module, form: str, task: Task) -> nn.Module:
     return model if form == "as trained" else _as(copy.deepcopy(model), [form])
 
 
+def _trained(
+    protocol: Mapping[str, Any], size: Mapping[str, Any], row: str, rate: float, task: Task, steps: Steps, seed: int
+) -> nn.Module:
+    method, name = protocol["methods"][row], f"seed{seed}/{size['shots']}/{row}/{rate}"
+    model = _as(task.build(**method.get("network", {})), method.get("recipes", ()))
+    settings = protocol["training"] | method.get("training", {}) | {"epochs": 1, "lr": rate, "seed": seed}
+    count = round(method.get("length", 1) * size["steps"]) * settings["batch_size"]
+    shown = Drawn(task.augmented, task.rows["train"], count, method.get("copies", 1))
+    steps.train(name, model, shown, settings)
+    images = shown.load([0, 1])[0].to(steps.accelerator.device)
+    steps.keep(f"{name}.cost", lambda: {"operations": count_operations(model, images) * count / 2})
+    return model
+
+
+def _test_images(task: Task) -> Drawn:
+    return Drawn(task.plain, task.rows["test"], len(task.rows["test"]))
+
+
+def run_one(
+    protocol: Mapping[str, Any], size: Mapping[str, Any], row: str, rate: float, task: Task, steps: Steps, seed: int
+) -> None:
+    name, forms = f"seed{seed}/{size['shots']}/{row}/{rate}", _forms(protocol["methods"][row])
+    if (steps.out / f"{name}.{len(forms) - 1}.any.json").exists():  # Its checkpoint may be deleted by now.
+        return
+    model, once = _trained(protocol, size, row, rate, task, steps, seed), _test_images(task)
+    validation, test = (Drawn(task.plain, task.rows[part], 2 * len(task.rows[part])) for part in ("validation", "test"))
+    for number, form in enumerate(forms):
+        tested = _tested(model, form, task)
+        sets = (validation, "B"), (once, "none"), (Turned(once), "none"), (test, "B")
+        for column, (examples, transform) in zip(COLUMNS, sets, strict=True):
+            steps.test(f"{name}.{number}.{column}", tested, examples, transform)
+
+
+def _scores(protocol: Mapping[str, Any], out: Path, name: str) -> list[float]:
+    """One for each seed."""
+    return [each[protocol.get("score", "top1")] for each in read(out, f"*/{name}")]
+
+
+def best_rate(protocol: Mapping[str, Any], out: Path, name: str, form: int) -> float:
+    """By the mean over the seeds, on the validation images."""
+    return max(protocol["rates"], key=lambda rate: mean(_scores(protocol, out, f"{name}/{rate}.{form}.validation")))
+
+
+def _finished(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
+    return model(images).flatten()[0].cpu()
+
+
+@torch.no_grad()
+def milliseconds(protocol: Mapping[str, Any], size: Mapping[str, Any], task: Task, steps: Steps, seed: int) -> dict:
+    """For each image, of every form side by side, in float32: on the CPU, and on the accelerator if there is one."""
+    models, test = {}, _test_images(task)
+    for row in size["rows"]:
+        for number, form in enumerate(_forms(protocol["methods"][row])):
+            rate = best_rate(protocol, steps.out, f"{size['shots']}/{row}", number)
+            models[f"{row}.{number}"] = _tested(_trained(protocol, size, row, rate, task, steps, seed), form, task)
+    spread_out = range(0, len(test), math.ceil(len(test) / TIMED_IMAGES))
+    images, times = turned_at_random(test.load(spread_out)[0], "B"), {}
+    for device in dict.fromkeys([steps.accelerator.device.type, "cpu"]):
+        placed = images.to(device)
+        work = {name: functools.partial(_finished, model.eval().to(device), placed) for name, model in models.items()}
+        with torch.autocast(device, enabled=False):
+            rounds = median_milliseconds(work, rounds=3 if device == "cpu" else 15)
+        times[device] = {name: time / len(images) for name, time in rounds.items()}
+    return {"milliseconds": times}
+
+
 def run(protocol: Mapping[str, Any], data: Path, steps: Steps, seed: int) -> None:
     for size in protocol["sizes"]:
         task = TASKS[protocol["task"]](protocol, data, size["shots"], seed)
-        rows = task.rows
-        validation, test = (Drawn(task.plain, rows[part], 2 * len(rows[part])) for part in ("validation", "test"))
-        once = Drawn(task.plain, rows["test"], len(rows["test"]))
-        for row in size["rows"]:
-            name, method = f"seed{seed}/{size['shots']}/{row}", protocol["methods"][row]
-            forms = _forms(method)
-            if (steps.out / f"{name}.{len(forms) - 1}.any.json").exists():  # Its checkpoints may be deleted by now.
-                continue
-            model = task.build(**method.get("network", {}))
-            for number, phase in enumerate(method["phases"]):
-                model, settings = _as(model, phase.get("recipes", ())), protocol["training"] | phase.get("training", {})
-                count = round(phase["length"] * size["steps"]) * settings["batch_size"]
-                shown = Drawn(task.augmented, rows["train"], count, phase.get("copies", 1))
-                steps.train(f"{name}.{number}", model, shown, settings | {"epochs": 1, "seed": seed})
-            for number, form in enumerate(forms):
-                tested = _tested(model, form, task)
-                sets = (validation, "B"), (once, "none"), (Turned(once), "none"), (test, "B")
-                for column, (examples, transform) in zip(COLUMNS, sets, strict=True):
-                    steps.test(f"{name}.{number}.{column}", tested, examples, transform)
+        for row, rate in itertools.product(size["rows"], protocol["rates"]):
+            run_one(protocol, size, row, rate, task, steps, seed)
+        steps.keep(f"times/{size['shots']}", functools.partial(milliseconds, protocol, size, task, steps, seed))
 
 
 def report(protocol: Mapping[str, Any], out: Path, paper: Mapping[str, Any]) -> None:
     for size in protocol["sizes"]:
-        table, times = [], []
+        table, costs = [], []
+        times = read(out, f"times/{size['shots']}")[0]["milliseconds"]
         for row in size["rows"]:
-            method, name = protocol["methods"][row], f"*/{size['shots']}/{row}"
-            histories = [read(out, f"{name}.{number}.history") for number in range(len(method["phases"]))]
+            method, name = protocol["methods"][row], f"{size['shots']}/{row}"
             for number, form in enumerate(_forms(method)):
-                if tests := read(out, f"{name}.{number}.any"):
-                    scores = [
-                        [each[protocol.get("score", "top1")] for each in read(out, f"{name}.{number}.{key}")]
-                        for key in COLUMNS
-                    ]
-                    training = sum(statistics.mean(each[-1]["cpu_seconds"] for each in phase) for phase in histories)
-                    times.append((training, statistics.mean(each["cpu_seconds"] for each in tests)))
-                    costs = (f"{own / first:.1f}×" for own, first in zip(times[-1], times[0], strict=True))
-                    table.append([method["title"], form, len(tests), *map(spread, scores), *costs])
-        header = [f"trained on {size['shots']}", "tested", "seeds"]
-        print_table([*header, *COLUMNS.values(), "training time", "test time"], table)
+                rate = best_rate(protocol, out, name, number)
+                scores = [_scores(protocol, out, f"{name}/{rate}.{number}.{key}") for key in COLUMNS]
+                costs.append([read(out, f"*/{name}/{rate}.cost")[0]["operations"]])
+                costs[-1] += [each[f"{row}.{number}"] for each in times.values()]
+                ratios = (f"{own / first:.1f}×" for own, first in zip(costs[-1], costs[0], strict=True))
+                table.append([method["title"], form, len(scores[0]), rate, *map(spread, scores), *ratios])
+        header = [f"trained on {size['shots']}", "tested", "seeds", "rate", *COLUMNS.values(), "training arithmetic"]
+        firsts = (f"time on {device}, 1× = {time:.2g} ms" for device, time in zip(times, costs[0][1:], strict=True))
+        print_table([*header, *firsts], table)

@@ -24,6 +24,7 @@ from anyangle._objects.values import Objects
 from anyangle._operations import count_operations
 from anyangle._pictures import in_8_bits, stored_turn, upright
 from anyangle._recipes import kind_of
+from anyangle._rerouting.one_view import one_view
 from anyangle._route.fit import MOST_IMAGES
 from anyangle._route.holder import HoldsRouter, has_router, router_of, summarise_router
 from anyangle._route.router import turn_probabilities
@@ -102,6 +103,7 @@ __all__ = [
     "move_points",
     "near_best",
     "objects_in",
+    "one_view",
     "overlaps",
     "own_frame",
     "parse_views",

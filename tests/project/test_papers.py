@@ -176,10 +176,10 @@ def test_each_method_trains_and_is_tested(run, tmp_path):
         "sizes": [{"shots": 2, "steps": 4, "rows": CONFIGS["aerial"]["protocols"]["reduced"]["sizes"][0]["rows"]}],
     }
     rows = [line.split(" | ") for line in run("aerial", protocol, tmp_path / "data", 0).splitlines() if "× |" in line]
-    assert len(rows) == 15
+    assert len(rows) == 16
     exact = [row for row in rows if row[1] != "as trained" or "FME" in row[0] or "content" in row[0]]
-    assert len(exact) == 12
-    assert all(upright == turned for _, _, _, _, upright, turned, *_ in exact)
+    assert len(exact) == 13
+    assert all(upright == turned for _, _, _, _, _, upright, turned, *_ in exact)
 
 
 def test_the_methods_never_train_on_what_they_are_scored_on(module):
@@ -204,7 +204,7 @@ def test_the_methods_on_masks(run, tmp_path):
     run("membranes", protocol, tmp_path, 0)
     plain, by_ttach, ours = (
         {
-            key: json.loads((tmp_path / f"out/seed0/7/plain.{form}.{key}.json").read_text())["loss"]
+            key: json.loads((tmp_path / f"out/seed0/7/plain/0.001.{form}.{key}.json").read_text())["loss"]
             for key in ("upright", "quarters")
         }
         for form in range(3)

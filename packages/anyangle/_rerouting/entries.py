@@ -15,6 +15,7 @@ from anyangle._engine.run import Engine, Run
 from anyangle._grafts import Call, Entry
 from anyangle._hosts import CHECKPOINTING_FLAGS, host_of
 from anyangle._rerouting.cut import Cut, Recorder, Tape, play
+from anyangle._rerouting.one_view import engine_for
 from anyangle._rerouting.stand_ins import Step, call_plain, call_rerouted
 from anyangle._values.inputs import Inputs
 from anyangle._values.layouts import parse_layouts
@@ -45,7 +46,7 @@ class Whole:
     engine: Engine
 
     def __call__(self, call: Call) -> Any:
-        return every_view(run_of(call, self.engine))
+        return every_view(run_of(call, engine_for(call.model, self.engine)))
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class UpTo:
     def __call__(self, call: Call) -> Any:
         inputs = Inputs(call.args, call.kwargs, self.engine.signature)
         recorder = Recorder(self.cut, call.model, call.method, inputs, self.returns_maps)
-        run = Run(self.engine, recorder, inputs, call.model)
+        run = Run(engine_for(call.model, self.engine), recorder, inputs, call.model)
         tape = recorder.tape(reduced(run, run.pieces()))
         return play(self.cut, tape, call.model, call.method, *call.args, **call.kwargs)
 
@@ -123,7 +124,7 @@ class FeaturesForHead:
             features = call.host_method(*args, **kwargs)
             return features, recorder(features)
 
-        run = Run(self.engine, network, inputs, call.model)
+        run = Run(engine_for(call.model, self.engine), network, inputs, call.model)
         features, merged = reduced(run, run.pieces())
         features._anyangle_ahead = features.detach().clone(), recorder.tape(merged).outputs
         return features

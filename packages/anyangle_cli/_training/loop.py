@@ -1,5 +1,6 @@
 """Training in one process or many, with checkpoints that a killed run goes on from."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -16,11 +17,12 @@ from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
 from anyangle import recorded_recipes
-from anyangle.extend import logits_in, size_of, trains_in_any_layout
+from anyangle.extend import logits_in, one_view, size_of, trains_in_any_layout
 from anyangle_cli._errors import CommandError, explained, note
 from anyangle_cli._progress import shown
 from anyangle_cli._training.batches import Examples, HeldOutBatches, Share, TrainingBatches, loader, seed_from
 from anyangle_cli._training.checkpoint import OtherRunError, load_checkpoint, save_checkpoint
+from anyangle_cli._training.phases import Phases
 from anyangle_cli._training.scores import evaluate, loss_of, means, totals_of
 from anyangle_cli._training.settings import Precision, Settings
 
@@ -70,14 +72,14 @@ class Trainer:
         if (size := min(settings.batch_size, len(self.examples))) < 2 * self.share.processes:
             raise CommandError(f"A batch of {size} is too small: BatchNorm needs two images in each process.")
         self.batches = TrainingBatches(self.examples, settings, self.share)
-        self.steps = settings.epochs * self.batches.per_epoch
+        self.length = settings.epochs * self.batches.per_epoch
         self.layout = torch.channels_last if trains_in_any_layout(self.model) else torch.contiguous_format
         self.model.to(accelerator.device, memory_format=self.layout)  # type: ignore[call-overload]
         optimiser = create_optimizer_v2(self.model, settings.optimiser, settings.lr, settings.weight_decay)
-        warmup = int(settings.warmup * self.steps)
+        warmup = int(settings.warmup * self.length)
         self.schedule = CosineLRScheduler(
             optimiser,
-            self.steps - warmup,
+            self.length - warmup,
             settings.final_lr,
             warmup_t=warmup,
             warmup_lr_init=settings.lr / (warmup + 1),
@@ -88,6 +90,7 @@ class Trainer:
         self.parts |= {"scaler": accelerator.scaler} if accelerator.scaler else {}
         self.run = {**self.identity, **asdict(settings), "processes": self.share.processes}
         self.progress = _Progress()
+        self.phases = Phases()
         self._resume()
         self.totals = torch.zeros(1, device=accelerator.device)
         self.optimiser = accelerator.prepare_optimizer(optimiser)
@@ -104,13 +107,20 @@ class Trainer:
         if state is None:
             return
         with explained(f"Cannot resume from {self.checkpoint}"):
-            self.progress = _Progress(**state["progress"])
+            self.progress, self.phases = _Progress(**state["progress"]), Phases(**state.get("phases", {}))
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
         if unknown := [key for key in self.run if key not in state["run"]]:
             tell(f"{self.checkpoint} does not record these, so they are taken as unchanged: {', '.join(unknown)}.")
 
+    @property
+    def steps(self) -> int:
+        return self.phases.steps(self.length)
+
     def train(self) -> list[Epoch]:
+        if not self.progress.step and self.settings.ensemble_share < 1:
+            images = self.batches[0][0][:2].to(self.accelerator.device)
+            self.phases = Phases.of(self.model, images, self.length, self.settings.ensemble_share)
         progress, remaining = self.progress, range(self.progress.step, self.steps)
         batches = loader(self.batches, remaining, self.workers)
         if self.accelerator.is_local_main_process:
@@ -118,8 +128,9 @@ class Trainer:
         wrapped = self.accelerator.prepare_model(self.model).train()
         self._start_clocks()
         for images, labels in batches:
-            self._step(wrapped, images, labels)
-            ends_epoch = progress.step % self.batches.per_epoch == 0
+            with one_view(self.model) if self.phases.has_one_view(progress.step) else contextlib.nullcontext():
+                self._step(wrapped, images, labels)
+            ends_epoch = self.phases.place(progress.step) % self.batches.per_epoch == 0
             if ends_epoch or self._is_checkpoint_due():
                 self._book()
                 if ends_epoch:
@@ -136,7 +147,7 @@ class Trainer:
     def _step(self, wrapped: nn.Module, images: Tensor, labels: Tensor) -> None:
         step, device = self.progress.step, self.accelerator.device
         seed_from("model", self.settings.seed, step, self.share.rank)
-        self.schedule.step_update(step)
+        self.schedule.step_update(self.phases.place(step))  # type: ignore[arg-type]
         logits = logits_in(wrapped(images.to(device, memory_format=self.layout)), size_of(images))
         labels = labels.to(device)
         self.optimiser.zero_grad()
@@ -182,4 +193,5 @@ class Trainer:
     def _save(self) -> None:
         if self.accelerator.is_main_process:
             state = {name: part.state_dict() for name, part in self.parts.items()}
-            save_checkpoint(self.checkpoint, self.run, {**state, "progress": asdict(self.progress)})
+            state |= {"progress": asdict(self.progress), "phases": asdict(self.phases)}
+            save_checkpoint(self.checkpoint, self.run, state)

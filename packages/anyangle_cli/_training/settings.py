@@ -23,3 +23,5 @@ class Settings:
     label_smoothing: float = 0.1
     transform: Transform = "B"
     seed: int = 0
+    ensemble_share: float = 1.0
+    """The last part of the run, in which an `FME` runs all its views. Before it, it runs one."""
