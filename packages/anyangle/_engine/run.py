@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from anyangle._engine import chunks
 from anyangle._onednn import PackedFilters
 from anyangle._tensors import in_fast_layout, in_layout_of, is_traced
 from anyangle._values.directions import Directions, for_each_output
@@ -152,12 +153,18 @@ class Run:
             is_small = is_routed and not is_traced() and sum(counts) * math.prod(self.inputs.size) <= _FEW_PIXELS
             is_fast = is_free and batch[key].is_cpu and not is_small
             batch[key] = in_fast_layout(batch[key]) if is_fast else in_layout_of(batch[key], self.inputs.images)
+            if is_fast and torch.is_grad_enabled() and not is_routed and not is_traced():
+                rows = max(1, MOST_STACKED_PIXELS // math.prod(batch[key].shape[2:]))
+                if rows < sum(counts) and len(counts) > 1 and chunks.suit(self.owner, batch[key]):
+                    batch[key] = chunks.in_chunks(batch[key], rows)
         tracer = GridTracer(size_of(self.inputs.maps[key].to_planes(batch[key])))
         packing = self.filters.in_use(batch[key]) if self.filters and self.may_pack else contextlib.nullcontext()
         with packing, tracer if engine.align != "none" or engine.expects_tokens else contextlib.nullcontext():
             nest = self.inputs.call(self.network, batch)
         tracer.padded = []
         outputs = leaves(nest)
+        for output in outputs.values():
+            chunks.join(output)
         if self.first is None:
             self._read(nest, outputs, sum(counts))
         assert self.first is not None

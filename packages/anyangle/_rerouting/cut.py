@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anyangle._engine.chunks import first_rows
 from anyangle._engine.run import PLAIN_VALUES
 from anyangle._rerouting.stand_ins import Step, call_rerouted
 from anyangle._structure import sees_direction
@@ -97,7 +98,7 @@ class Recorder:
             return output
 
         def unturned(value: Tensor) -> Tensor:
-            return (value[: self.count] if value.ndim and value.shape[0] == batch.shape[0] else value).clone()
+            return first_rows(value, self.count) if value.ndim and value.shape[0] == batch.shape[0] else value.clone()
 
         try:
             result = call_rerouted(self.model, self.method, self.cut.path, on_step, *args, **kwargs)
