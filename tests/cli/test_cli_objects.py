@@ -113,6 +113,18 @@ def test_ap_by_angle_without_and_with_the_wrapper():
     assert (plain["is_invariant"], wrapped["is_invariant"]) == (False, True)
 
 
+def test_a_detectors_arithmetic_is_the_mean_over_images(monkeypatch):
+    def forward(self, image, real=Finder.forward):
+        torch.ones(1, image[0].numel()) @ torch.ones(image[0].numel(), 1)
+        return real(self, image)
+
+    monkeypatch.setattr(Finder, "forward", forward)
+    Image.open("data/b.png").resize((48, 40)).save("data/b.png")
+    does("audit finder --data data --out report --angles 4")
+    cost = json.loads(Path("report/audit.json").read_bytes())["models"][0]["cost"]
+    assert cost["flops"] == 96 * 80 + 48 * 40
+
+
 def test_a_tilted_box_goes_around_the_mask_or_else_the_ellipse():
     box, view = {"bbox": [40, 45, 20, 10], "iscrowd": 0}, turned(View(), False, 45)
     masked = box | {"segmentation": [[40, 45, 60, 45, 60, 55, 40, 55]]}

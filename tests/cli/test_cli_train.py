@@ -18,7 +18,7 @@ from scipy import ndimage
 from torch import nn
 from torch.distributed.elastic.utils.distributed import get_free_port
 
-from anyangle import FME, FRPC, SDropout, recorded_recipes
+from anyangle import FME, FRPC, SDropout, convert_model, recorded_recipes
 from anyangle_cli import _train
 from anyangle_cli._folders import Folder
 from anyangle_cli._models.base import Model
@@ -40,6 +40,7 @@ from cli_support import (
     saved_model,
     succeeds,
 )
+from support import turn_error
 
 SHORT = "train model --data data --epochs 2 --batch-size 6 --val-fraction 0.25"
 RANDOM = f"{SHORT} --recipe FME --recipe SDropout(p=0.3) --transform C --randaugment 5 --flip --checkpoint-seconds 0"
@@ -255,6 +256,25 @@ class Numbered:
 
     def load(self, indices):
         return self.images[indices], torch.tensor(indices)
+
+
+def test_the_two_phases_against_a_plain_loop(tmp_path):
+    examples = Numbered(8)
+    examples.images = torch.randn(8, 1, 2, 2)
+    plain = nn.Sequential(nn.Conv2d(1, 8, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model = convert_model(copy.deepcopy(plain), FME(whole=True))
+    settings = Settings(8, 8, "momentum", 0.3, 0, 0, 0, 0, "none", ensemble_share=0.25)
+    epochs = Trainer(start_accelerator("fp32"), model, examples, settings, tmp_path / "state.pt").train()
+    optimiser = torch.optim.SGD(plain.parameters(), momentum=0.9)
+    for place in [*(step / 4 for step in range(24)), 6, 7]:
+        optimiser.param_groups[0]["lr"] = 0.3 * (1 + math.cos(math.pi * place / 8)) / 2
+        optimiser.zero_grad()
+        views = [plain(examples.images.rot90(turns, (2, 3))) for turns in range(1 if place < 6 else 4)]
+        F.cross_entropy(sum(views) / len(views), torch.arange(8)).backward()
+        optimiser.step()
+    assert len(epochs) == 8
+    torch.testing.assert_close(list(model.parameters()), list(plain.parameters()))
+    assert turn_error(model, examples.images) < 1e-5
 
 
 def test_the_loop_against_a_plain_one(tmp_path):

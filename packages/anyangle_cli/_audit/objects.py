@@ -42,6 +42,7 @@ _SURE = 0.5
 """From this score up, an upright detection is the model's own answer."""
 _LEAST_SCORE = 0.001
 _GROUPS = 5
+_COUNTED_IMAGES = 16
 
 type Scored = tuple[Truth, Detections]
 
@@ -80,7 +81,9 @@ class Detector(Subject):
         )
         parameters = sum(each.numel() for each in self.model.network.parameters())
         with self.place.inference():
-            operations = count_operations(detected, self.model, self._values(0))
+            # The arithmetic depends on an image's size, and for a route on its content.
+            counted = range(0, len(self.images), math.ceil(len(self.images) / _COUNTED_IMAGES))
+            counts = [count_operations(detected, self.model, self._values(index)) for index in counted]
         return Audit(
             angles=[360 * step / self.angles for step in range(self.angles)],
             images=len(self.images),
@@ -90,7 +93,7 @@ class Detector(Subject):
             is_invariant=change < 1e-3,
             first_inequivariant_layer=None,
             worst=sorted(self.curves(range(len(self.images))), key=lambda image: -image.drop)[:worst],
-            cost=Cost(parameters, operations, statistics.fmean(seconds)),
+            cost=Cost(parameters, round(statistics.fmean(counts)), statistics.fmean(seconds)),
             measure="AP",
         )
 
