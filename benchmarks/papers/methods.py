@@ -2,13 +2,11 @@
 
 import copy
 import functools
-import itertools
 import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import torch
@@ -118,14 +116,18 @@ def run_one(
             steps.test(f"{name}.{number}.{column}", tested, examples, transform)
 
 
-def _scores(protocol: Mapping[str, Any], out: Path, name: str) -> list[float]:
-    """One for each seed."""
-    return [each[protocol.get("score", "top1")] for each in read(out, f"*/{name}")]
+def _scores(protocol: Mapping[str, Any], out: Path, pattern: str) -> list[float]:
+    return [each[protocol.get("score", "top1")] for each in read(out, pattern)]
 
 
-def best_rate(protocol: Mapping[str, Any], out: Path, name: str, form: int) -> float:
-    """By the mean over the seeds, on the validation images."""
-    return max(protocol["rates"], key=lambda rate: mean(_scores(protocol, out, f"{name}/{rate}.{form}.validation")))
+def best_rates(protocol: Mapping[str, Any], size: Mapping[str, Any], row: str, out: Path) -> list[float]:
+    """For each form of the method: by seed 0, on the validation images."""
+
+    def score(form: int, rate: float) -> list[float]:
+        return _scores(protocol, out, f"seed0/{size['shots']}/{row}/{rate}.{form}.validation")
+
+    forms = range(len(_forms(protocol["methods"][row])))
+    return [max(protocol["rates"], key=functools.partial(score, form)) for form in forms]
 
 
 def _finished(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
@@ -133,13 +135,13 @@ def _finished(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def milliseconds(protocol: Mapping[str, Any], size: Mapping[str, Any], task: Task, steps: Steps, seed: int) -> dict:
+def milliseconds(protocol: Mapping[str, Any], size: Mapping[str, Any], task: Task, steps: Steps) -> dict:
     """For each image, of every form side by side, in float32: on the CPU, and on the accelerator if there is one."""
     models, test = {}, _test_images(task)
     for row in size["rows"]:
-        for number, form in enumerate(_forms(protocol["methods"][row])):
-            rate = best_rate(protocol, steps.out, f"{size['shots']}/{row}", number)
-            models[f"{row}.{number}"] = _tested(_trained(protocol, size, row, rate, task, steps, seed), form, task)
+        for number, rate in enumerate(best_rates(protocol, size, row, steps.out)):
+            model = _trained(protocol, size, row, rate, task, steps, 0)
+            models[f"{row}.{number}"] = _tested(model, _forms(protocol["methods"][row])[number], task)
     spread_out = range(0, len(test), math.ceil(len(test) / TIMED_IMAGES))
     images, times = turned_at_random(test.load(spread_out)[0], "B"), {}
     for device in dict.fromkeys([steps.accelerator.device.type, "cpu"]):
@@ -153,10 +155,13 @@ def milliseconds(protocol: Mapping[str, Any], size: Mapping[str, Any], task: Tas
 
 def run(protocol: Mapping[str, Any], data: Path, steps: Steps, seed: int) -> None:
     for size in protocol["sizes"]:
-        task = TASKS[protocol["task"]](protocol, data, size["shots"], seed)
-        for row, rate in itertools.product(size["rows"], protocol["rates"]):
-            run_one(protocol, size, row, rate, task, steps, seed)
-        steps.keep(f"times/{size['shots']}", functools.partial(milliseconds, protocol, size, task, steps, seed))
+        first, own = (TASKS[protocol["task"]](protocol, data, size["shots"], each) for each in (0, seed))
+        for row in size["rows"]:
+            for rate in protocol["rates"]:
+                run_one(protocol, size, row, rate, first, steps, 0)
+            for rate in best_rates(protocol, size, row, steps.out):
+                run_one(protocol, size, row, rate, own, steps, seed)
+        steps.keep(f"times/{size['shots']}", functools.partial(milliseconds, protocol, size, first, steps))
 
 
 def report(protocol: Mapping[str, Any], out: Path, paper: Mapping[str, Any]) -> None:
@@ -166,8 +171,8 @@ def report(protocol: Mapping[str, Any], out: Path, paper: Mapping[str, Any]) -> 
         for row in size["rows"]:
             method, name = protocol["methods"][row], f"{size['shots']}/{row}"
             for number, form in enumerate(_forms(method)):
-                rate = best_rate(protocol, out, name, number)
-                scores = [_scores(protocol, out, f"{name}/{rate}.{number}.{key}") for key in COLUMNS]
+                rate = best_rates(protocol, size, row, out)[number]
+                scores = [_scores(protocol, out, f"*/{name}/{rate}.{number}.{key}") for key in COLUMNS]
                 costs.append([read(out, f"*/{name}/{rate}.cost")[0]["operations"]])
                 costs[-1] += [each[f"{row}.{number}"] for each in times.values()]
                 ratios = (f"{own / first:.1f}×" for own, first in zip(costs[-1], costs[0], strict=True))

@@ -170,7 +170,7 @@ def test_swaps_count_sixes_and_nines_alone(module):
 def test_each_method_trains_and_is_tested(run, tmp_path):
     colour_folder(tmp_path / "data", each=10)
     protocol = CONFIGS["aerial"]["protocols"]["reduced"] | {
-        "network": {"model_name": "test_resnet"},
+        **{"precision": "fp32", "rates": [0.001], "network": {"model_name": "test_resnet"}},
         "augmentation": {"side": 32},
         "training": {"batch_size": 2},
         "sizes": [{"shots": 2, "steps": 4, "rows": CONFIGS["aerial"]["protocols"]["reduced"]["sizes"][0]["rows"]}],
@@ -180,6 +180,16 @@ def test_each_method_trains_and_is_tested(run, tmp_path):
     exact = [row for row in rows if row[1] != "as trained" or "FME" in row[0] or "content" in row[0]]
     assert len(exact) == 13
     assert all(upright == turned for _, _, _, _, _, upright, turned, *_ in exact)
+
+
+def test_a_methods_rate_is_chosen_on_the_first_seeds_validation_images(module, tmp_path):
+    scores = {"seed0/5/a/1.0.validation": 0.6, "seed0/5/a/2.0.validation": 0.5, "seed0/5/a/2.0.any": 0.9}
+    scores |= {"seed0/5/a/1.1.validation": 0.6, "seed0/5/a/2.1.validation": 0.7, "seed1/5/a/2.0.validation": 0.9}
+    for name, score in scores.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"{name}.json").write_text(json.dumps({"top1": score}))
+    protocol = {"rates": [2, 1], "methods": {"a": {"tests": ["as trained", "ttach"]}}}
+    assert module("methods").best_rates(protocol, {"shots": 5}, "a", tmp_path) == [1, 2]
 
 
 def test_the_methods_never_train_on_what_they_are_scored_on(module):
@@ -198,6 +208,7 @@ def test_the_methods_on_masks(run, tmp_path):
             Image.fromarray(pixels).save(tmp_path / folder / f"{number}.png")
     protocol = CONFIGS["membranes"]["protocols"]["reduced"] | {
         **{"side": 40, "training_crop": 32, "test_crop": 32, "training": {"batch_size": 2}},
+        "precision": "fp32",
         "network": {"encoder_name": "tu-test_resnet", "encoder_weights": None, "decoder_channels": [4] * 5},
         "sizes": [{"shots": 7, "steps": 2, "rows": ["plain"]}],
     }

@@ -1,4 +1,4 @@
-# RSSCN7, in a folder for each class. A method's length counts in the steps of its size. Each runs at every rate.
+# RSSCN7, in a folder for each class. A method's length counts in the steps of its size. Seed 0 picks its rate.
 experiment: methods
 protocols:
   full: &full
@@ -32,9 +32,8 @@ protocols:
       - {shots: 100, steps: 420, rows: &main [plain, long, content, pooled, max, mean, max_last, mean_last]}
   reduced:
     <<: *full
-    precision: fp32
     augmentation: {side: 64, padding: 6, flip: true}
-    rates: [0.001]
+    rates: [0.001, 0.003]
     sizes:
       - {shots: 10, steps: 48, rows: *all}
       - {shots: 100, steps: 128, rows: *main}

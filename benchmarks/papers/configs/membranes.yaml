@@ -22,9 +22,7 @@ protocols:
       - {shots: 21, steps: 300, rows: &all [plain, long, content, encoder, whole, last]}
   reduced:
     <<: *full
-    precision: fp32
     training_crop: 96
     test_crop: 256
-    rates: [0.001]
     sizes:
       - {shots: 21, steps: 80, rows: *all}
