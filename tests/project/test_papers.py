@@ -169,11 +169,11 @@ def test_swaps_count_sixes_and_nines_alone(module):
 
 def test_each_method_trains_and_is_tested(run, tmp_path):
     colour_folder(tmp_path / "data", each=10)
-    protocol = CONFIGS["aerial"]["protocols"]["reduced"] | {
-        **{"precision": "fp32", "rates": [0.001], "network": {"model_name": "test_resnet"}},
+    protocol = CONFIGS["aerial"]["protocols"]["few"] | {
+        "network": {"model_name": "test_resnet"},
         "augmentation": {"side": 32},
         "training": {"batch_size": 2},
-        "sizes": [{"shots": 2, "steps": 4, "rows": CONFIGS["aerial"]["protocols"]["reduced"]["sizes"][0]["rows"]}],
+        "sizes": [{"shots": 2, "steps": 4, "rows": CONFIGS["aerial"]["protocols"]["few"]["sizes"][0]["rows"]}],
     }
     rows = [line.split(" | ") for line in run("aerial", protocol, tmp_path / "data", 0).splitlines() if "× |" in line]
     assert len(rows) == 16
@@ -208,7 +208,6 @@ def test_the_methods_on_masks(run, tmp_path):
             Image.fromarray(pixels).save(tmp_path / folder / f"{number}.png")
     protocol = CONFIGS["membranes"]["protocols"]["reduced"] | {
         **{"side": 40, "training_crop": 32, "test_crop": 32, "training": {"batch_size": 2}},
-        "precision": "fp32",
         "network": {"encoder_name": "tu-test_resnet", "encoder_weights": None, "decoder_channels": [4] * 5},
         "sizes": [{"shots": 7, "steps": 2, "rows": ["plain"]}],
     }

@@ -30,10 +30,15 @@ protocols:
     sizes:
       - {shots: 10, steps: 100, rows: &all [plain, long, content, pooled, max, mean, max_last, mean_last, each, two, eight]}
       - {shots: 100, steps: 420, rows: &main [plain, long, content, pooled, max, mean, max_last, mean_last]}
-  reduced:
+  reduced: &reduced
     <<: *full
     augmentation: {side: 64, padding: 6, flip: true}
     rates: [0.001, 0.003]
     sizes:
-      - {shots: 10, steps: 48, rows: *all}
       - {shots: 100, steps: 128, rows: *main}
+  few:
+    <<: *reduced
+    precision: fp32
+    rates: [0.001]
+    sizes:
+      - {shots: 10, steps: 48, rows: *all}

@@ -22,6 +22,8 @@ protocols:
       - {shots: 21, steps: 300, rows: &all [plain, long, content, encoder, whole, last]}
   reduced:
     <<: *full
+    precision: fp32
+    rates: [0.001]
     training_crop: 96
     test_crop: 256
     sizes:
