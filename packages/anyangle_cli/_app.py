@@ -36,7 +36,7 @@ from anyangle_cli._options import (
     Weights,
     Workers,
 )
-from anyangle_cli._training.settings import Settings, Transform
+from anyangle_cli._training.settings import ENSEMBLE_SHARE, Settings, Transform
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -192,6 +192,10 @@ def train(
     randaugment: Annotated[int, Option(min=0, max=10, help="RandAugment's magnitude. 0 is off.")] = 0,
     flip: Annotated[bool, Option(help="Mirror half of the images. That changes the meaning of some labels.")] = False,
     epochs: Annotated[int, Option(min=1)] = Settings.epochs,
+    ensemble_share: Annotated[
+        float | None,
+        Option(min=0, max=1, help="The last part of the run, in which FME runs all its views. By default a quarter."),
+    ] = None,
     batch_size: Annotated[int | None, Option(min=2, help="Over all processes. By default 32, or 8 for masks.")] = None,
     optimiser: Annotated[str, Option(help="Any of timm's.")] = Settings.optimiser,
     lr: Annotated[float, Option(min=0, help="The peak, between a warm-up and a cosine decay.")] = Settings.lr,
@@ -219,11 +223,22 @@ def train(
     from anyangle_cli._training.tasks import Data
 
     batch_size = batch_size or (_MASK_BATCH if masks else Settings.batch_size)
+    if ensemble_share is None:  # Without a transform, only the ensemble shows the network turned images.
+        ensemble_share = 1.0 if transform == "none" else ENSEMBLE_SHARE
     TrainCommand(
         model=model,
         data=taking(Data, {**locals(), "images": data}),
         out=out,
-        settings=Settings(epochs, batch_size, optimiser, lr, weight_decay=weight_decay, transform=transform, seed=seed),
+        settings=Settings(
+            epochs,
+            batch_size,
+            optimiser,
+            lr,
+            weight_decay=weight_decay,
+            transform=transform,
+            seed=seed,
+            ensemble_share=ensemble_share,
+        ),
         request=parse_request(locals()),
         recipes=recipes or [],
         model_options=model_options or [],

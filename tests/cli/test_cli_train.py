@@ -136,7 +136,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, 
     killed(monkeypatch, _train, "save_curves", 1, *arguments)
     killed(monkeypatch, Trainer, "_step", 3, *arguments, "--workers", 1)
     killed(monkeypatch, Model, "save", 1, *arguments)
-    assert "Resuming at step 6 of 6" in succeeds(*arguments)
+    assert "Resuming at step 18 of 18" in succeeds(*arguments)
     assert same_weights(tmp_path / "broken", tmp_path / "unbroken")
     assert scores("broken") == pytest.approx(scores("unbroken"))
 
@@ -188,6 +188,29 @@ def test_a_checkpoint_that_records_less_resumes_and_says_so(monkeypatch):
     result = run(*SHORT.split(), "--out", "out")
     assert (result.exit_code, "Resuming at step 5" in result.stdout) == (0, True)
     assert "taken as unchanged: the validation images' digest." in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [("", 6), ("--recipe FME", 18), ("--recipe FME --transform none", 6), ("--recipe FME --ensemble-share 0.5", 15)],
+)
+def test_an_ensemble_first_trains_with_one_view_where_images_are_turned(monkeypatch, options, steps):
+    arguments = *SHORT.split(), *options.split(), "--out", "out", "--checkpoint-seconds", 0
+    killed(monkeypatch, Trainer, "_step", 3, *arguments)
+    assert f"Resuming at step 2 of {steps}." in succeeds(*arguments)
+    assert [epoch["epoch"] for epoch in history("out")] == [1, 2]
+
+
+def test_a_run_that_began_without_phases_ends_without_them(tmp_path, monkeypatch):
+    arguments = *SHORT.split(), "--recipe", "FME", "--checkpoint-seconds", 0, "--out"
+    succeeds(*arguments, "unbroken", "--ensemble-share", 1)
+    killed(monkeypatch, Trainer, "_step", 3, *arguments, "out", "--ensemble-share", 1)
+    state = torch.load("out/checkpoint.pt")
+    del state["phases"], state["run"]["ensemble_share"]
+    torch.save(state, "out/checkpoint.pt")
+    killed(monkeypatch, Trainer, "_step", 2, *arguments, "out")
+    assert "Resuming at step 3 of 6." in succeeds(*arguments, "out")
+    assert same_weights(tmp_path / "out", tmp_path / "unbroken")
 
 
 def test_recipes_are_compared_by_what_they_state(tmp_path, monkeypatch):

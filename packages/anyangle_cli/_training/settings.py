@@ -6,6 +6,9 @@ from typing import Literal
 Transform = Literal["none", "A", "B", "C"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
+ENSEMBLE_SHARE = 0.25
+"""The command's default, where the images are turned anyway. docs/results.md compares it with 1."""
+
 
 @dataclass(frozen=True)
 class Settings:
