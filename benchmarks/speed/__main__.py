@@ -12,7 +12,6 @@ from benchmarks.tables import write_table
 TABLES = {
     "layers": "layers.eager",
     "models": "models.eager",
-    "huge-pages": "models.huge_pages",
     "half": "half.table",
     "memory": "resources.memory",
     "scaling": "resources.scaling",

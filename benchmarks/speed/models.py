@@ -1,11 +1,8 @@
 """Whole models against the plain ones, on 224×224 images."""
 
 import math
-import multiprocessing
-import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
-from unittest import mock
 
 import timm
 import torch
@@ -93,18 +90,6 @@ def eager(bench: Bench) -> Iterator[Row]:
         counts = {name: operations(model, bench.randn(1, 3, SIDE, SIDE)) for name, model in models.items()}
         cells = [inference_cell(bench, pair, models, batch) if batch in pair.batches else "" for batch in (1, 16, 64)]
         yield [pair.title, ratio(counts["ours"] / counts["plain"]), *cells, training_cell(bench, pair, models)]
-
-
-def _training_cell(bench: Bench, index: int) -> str:
-    return training_cell(bench, PAIRS[index], build(bench, PAIRS[index]))
-
-
-def huge_pages(bench: Bench) -> Iterator[Row]:
-    """Both sides again, in a process where torch asks for huge pages and so takes few page faults."""
-    yield ["model", f"training step, batch {TRAINING_BATCH}"]
-    with mock.patch.dict(os.environ, THP_MEM_ALLOC_ENABLE="1"), multiprocessing.get_context("spawn").Pool(1) as pool:
-        for index in (0, 1):
-            yield [PAIRS[index].title, pool.apply(_training_cell, (bench, index))]
 
 
 def compiled(bench: Bench) -> Iterator[Row]:

@@ -59,7 +59,7 @@ def cells(bench: Bench, symmetry: Symmetry, channels: int, filters: int, groups:
         work = {path.__name__: functools.partial(run, path, is_training) for path in (StackedConv, DftConv)}
         times = bench.times(work, rounds=5)
         ratios.append(ratio(times["StackedConv"] / times["DftConv"]))
-    return [*ratios, functional._faster_path(symmetry, channels, filters, groups).__name__]
+    return [*ratios, functional._faster_path(symmetry, channels, filters, groups, bench.dtype.itemsize == 2).__name__]
 
 
 def table(bench: Bench) -> Iterator[Row]:

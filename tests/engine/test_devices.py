@@ -13,6 +13,7 @@ from anyangle import FME, FRPC, RPC, FRPCConv2d, Route, SDropout, convert_model,
 from anyangle._conv import functional
 from anyangle._conv.dft import DftConv
 from anyangle._conv.stacked import StackedConv
+from anyangle.extend import count_operations
 from support import gradients, small_resnet, turn_error
 
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
@@ -46,6 +47,16 @@ def test_the_dft_in_half_precision_errs_at_most_twice_as_much_as_stacked_filters
     ours, stacked = frpc_conv2d(images, weight, kinds=kinds), reference.frpc(images, weight, None, kinds)
     assert ours.dtype == dtype
     assert (ours.cpu() - exact).norm() < 2 * (stacked.cpu() - exact).norm()
+
+
+@pytest.mark.parametrize(("channels", "operations"), [(64, 72), (128, 12)])
+def test_half_precision_takes_the_dft_only_where_it_is_wide(channels, operations):
+    weight = torch.randn(channels, channels, 3, 3, dtype=torch.bfloat16, device="meta")
+    counts = [
+        count_operations(frpc_conv2d, weight.new_empty(batch, channels, 3, 3), weight, rotate=1, flip=0)
+        for batch in (1, 2)
+    ]
+    assert counts[1] - counts[0] == 2 * operations * channels**2
 
 
 @pytest.mark.parametrize("mix", MIXES)

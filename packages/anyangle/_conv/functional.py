@@ -16,7 +16,7 @@ from anyangle._conv.plain import PlainConv
 from anyangle._conv.pooled import channels_first
 from anyangle._conv.stacked import StackedConv
 from anyangle._conv.symmetries import SYMMETRIES, Symmetry
-from anyangle._tensors import constant, in_layout_of, is_autocast, pair
+from anyangle._tensors import constant, in_layout_of, is_autocast, is_traced, pair
 
 
 def kernel_problem(kernel_size: Sequence[int]) -> str | None:
@@ -96,14 +96,14 @@ def pooled_conv2d(
         padding = [step * (size // 2) * (padding == "same") for step in dilation]
     above, left = pair(padding)
     _check_input(input, weight, groups, (above, left), dilation)
-    parts = []
+    parts, is_half = [], _compute_dtype(input).itemsize == 2 and not is_traced()
     for symmetry, share in zip((None, *SYMMETRIES), shares, strict=True):
         if share.filters == 0:
             continue
         if symmetry is None:
             parts.append(Part(share, PlainConv(size, stride, dilation, share.groups)))
         else:
-            path = _faster_path(symmetry, weight.shape[1], share.filters // share.groups, share.groups)
+            path = _faster_path(symmetry, weight.shape[1], share.filters // share.groups, share.groups, is_half)
             parts.append(Part(share, path(size, stride, dilation, share.groups, symmetry)))
     layer = Layer(parts, (above, left), groups, _compute_dtype(input))
     given = input
@@ -120,13 +120,17 @@ def pooled_conv2d(
     return output if bias is None else output + bias.to(layer.dtype)[:, None, None]
 
 
-def _faster_path(symmetry: Symmetry, channels: int, filters: int, groups: int) -> type[DftConv | StackedConv]:
+def _faster_path(
+    symmetry: Symmetry, channels: int, filters: int, groups: int, is_half: bool
+) -> type[DftConv | StackedConv]:
     """The path for groups of this shape, as `benchmarks/speed/paths.py` measures it.
 
-    It depends on the layer alone, so an image's result never depends on its batch or the machine's load.
+    It ignores the input's size, so an image's result never depends on its batch or the machine's load.
     """
     if symmetry.order == 2:
         is_wide = channels >= 64 and filters >= 28
+    elif is_half:  # The mixing is then several times faster, and the transforms, unless fused, are not.
+        is_wide = channels * filters >= 128 * 128
     elif groups > 1:
         is_wide = channels >= 4
     else:

@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves
 from anyangle._engine.joint_norm import joint_batch_norm
 from anyangle._tensors import has_plain_values, is_autocast
 
-MOST_JOINED_BYTES = 30 << 20
+MOST_JOINED_BYTES = 7 << 20
+"""A bottleneck may yet widen such a map four times."""
 
 _FOR_EACH_IMAGE = {
     *(F.conv2d, F.max_pool2d, F.avg_pool2d),
