@@ -75,7 +75,8 @@ class Trainer:
         self.length = settings.epochs * self.batches.per_epoch
         self.layout = torch.channels_last if trains_in_any_layout(self.model) else torch.contiguous_format
         self.model.to(accelerator.device, memory_format=self.layout)  # type: ignore[call-overload]
-        fused: dict[str, Any] = {"fused": True} if settings.optimiser == "adamw" else {}
+        # A checkpoint may bring back the unfused form, which cannot take the scaler's arguments.
+        fused: dict[str, Any] = {"fused": True} if settings.optimiser == "adamw" and not accelerator.scaler else {}
         optimiser = create_optimizer_v2(self.model, settings.optimiser, settings.lr, settings.weight_decay, **fused)
         warmup = int(settings.warmup * self.length)
         self.schedule = CosineLRScheduler(
