@@ -170,6 +170,7 @@ def test_swaps_count_sixes_and_nines_alone(module):
 def test_each_method_trains_and_is_tested(run, tmp_path):
     colour_folder(tmp_path / "data", each=10)
     protocol = CONFIGS["aerial"]["protocols"]["few"] | {
+        "rates": [0.001],
         "network": {"model_name": "test_resnet"},
         "augmentation": {"side": 32},
         "training": {"batch_size": 2},

@@ -39,6 +39,5 @@ protocols:
   few:
     <<: *reduced
     precision: fp32
-    rates: [0.001]
     sizes:
       - {shots: 10, steps: 48, rows: *all}
