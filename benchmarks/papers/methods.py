@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-import statistics
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -174,11 +173,10 @@ def report(protocol: Mapping[str, Any], out: Path, paper: Mapping[str, Any]) -> 
             for number, form in enumerate(_forms(method)):
                 rate = best_rates(protocol, size, row, out)[number]
                 scores = [_scores(protocol, out, f"*/{name}/{rate}.{number}.{key}") for key in COLUMNS]
-                seconds = statistics.mean(each[-1]["seconds"] for each in read(out, f"*/{name}/{rate}.history"))
-                costs.append([read(out, f"*/{name}/{rate}.cost")[0]["operations"], seconds])
+                costs.append([read(out, f"*/{name}/{rate}.cost")[0]["operations"]])
                 costs[-1] += [each[f"{row}.{number}"] for each in times.values()]
                 ratios = (f"{own / first:.1f}×" for own, first in zip(costs[-1], costs[0], strict=True))
                 table.append([method["title"], form, len(scores[0]), rate, *map(spread, scores), *ratios])
         header = [f"trained on {size['shots']}", "tested", "seeds", "rate", *COLUMNS.values(), "training arithmetic"]
-        firsts = (f"time on {device}, 1× = {time:.2g} ms" for device, time in zip(times, costs[0][2:], strict=True))
-        print_table([*header, "training time", *firsts], table)
+        firsts = (f"time on {device}, 1× = {time:.2g} ms" for device, time in zip(times, costs[0][1:], strict=True))
+        print_table([*header, *firsts], table)
