@@ -217,7 +217,7 @@ def test_recipes_are_compared_by_what_they_state(tmp_path, monkeypatch):
     arguments = *SHORT.split(), "--out", "out", "--checkpoint-seconds", 0
     killed(monkeypatch, Trainer, "_step", 6, *arguments, "--recipe", "FME(reduce=max)")  # As 0.1 recorded FME().
     refuses("recipes was", *arguments, "--recipe", "FME(reduce=mean)", leaving=tmp_path)
-    assert "Resuming at step 5 of 6" in succeeds(*arguments, "--recipe", "FME")
+    assert "Resuming at step 5 of 18" in succeeds(*arguments, "--recipe", "FME")
 
 
 def test_overwrite_starts_another_run_again_and_checks_its_images(tmp_path, monkeypatch):

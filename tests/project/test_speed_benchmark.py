@@ -54,5 +54,5 @@ def test_the_device_command_runs_its_tests_and_writes_both_precisions(tmp_path, 
     monkeypatch.setattr(device.subprocess, "run", run)
     monkeypatch.setattr(sys, "argv", ["", "--device", "cpu", "--tables", "layers", "--page", str(tmp_path / "a.md")])
     device.main()
-    for dtype in ("float32", "bfloat16"):
-        assert read_table(tmp_path / "a.md", f"layers, cpu, {dtype}")[1][1] == "1.33×"
+    for dtype, operations in (("float32", "1.33×"), ("bfloat16", "8.00×")):  # So narrow a layer stacks in bf16.
+        assert read_table(tmp_path / "a.md", f"layers, cpu, {dtype}")[1][1] == operations

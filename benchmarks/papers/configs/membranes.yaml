@@ -23,6 +23,7 @@ protocols:
   reduced:
     <<: *full
     precision: fp32
+    rates: [0.001]
     training_crop: 96
     test_crop: 256
     sizes:
