@@ -96,7 +96,9 @@ def pooled_conv2d(
         padding = [step * (size // 2) * (padding == "same") for step in dilation]
     above, left = pair(padding)
     _check_input(input, weight, groups, (above, left), dilation)
-    parts, is_half = [], _compute_dtype(input).itemsize == 2 and not is_traced()
+    dtype = _compute_dtype(input)
+    is_half = dtype.itemsize == 2 and not is_traced()
+    parts = []
     for symmetry, share in zip((None, *SYMMETRIES), shares, strict=True):
         if share.filters == 0:
             continue
@@ -105,7 +107,7 @@ def pooled_conv2d(
         else:
             path = _faster_path(symmetry, weight.shape[1], share.filters // share.groups, share.groups, is_half)
             parts.append(Part(share, path(size, stride, dilation, share.groups, symmetry)))
-    layer = Layer(parts, (above, left), groups, _compute_dtype(input))
+    layer = Layer(parts, (above, left), groups, dtype)
     given = input
     if operators.suits(layer, input):
         input, layer = channels_first(layer.padded(input)), operators.OperatorLayer(parts, (0, 0), groups, layer.dtype)
